@@ -1,0 +1,1 @@
+"""What members and the coordinator say to each other."""

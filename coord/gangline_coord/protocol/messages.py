@@ -1,0 +1,234 @@
+"""Every message between a member and the coordinator.
+
+A member holds two WebSocket connections, each message one msgpack value in a binary frame:
+
+    control   Hello -> Welcome, then for each generation Join -> Formed ... Ended
+    pulse     Beat -> an empty frame, sent by a native thread that the GIL cannot starve
+
+A *lane* is a sequence of calls with numbers of its own, counted from 1: the whole group (lane
+`WORLD`), a subgroup, or the messages from one member to another. Members choose the ids of the
+other lanes. Ranks are always those of the whole group. `generation_id` names one generation, at random,
+and a message about any other generation is ignored.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+DEFAULT_PORT = 29470
+CONTROL_PATH = "/v1/member"
+PULSE_PATH = "/v1/pulse"
+PULSE_HEADER = "Gangline-Member"
+WORLD = 0
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0)]
+Reason = Literal[
+    "died",
+    "unresponsive",
+    "raised",
+    "left",
+    "aborted",
+    "mismatch",
+    "timeout",
+    "link",
+    "resize",
+    "coordinator",
+]
+
+
+class Message(Struct, tag=True, frozen=True, omit_defaults=True):
+    """A msgpack map whose `type` is the name of the class."""
+
+
+class Contact(Struct, frozen=True, array_like=True):
+    """How peers reach a member's data port."""
+
+    address: str
+    port: Count
+    machine: str  # equal for members that share a kernel, a network namespace and a `host`
+    socket: str  # the abstract Unix socket that takes shared memory; empty for TCP alone
+
+
+class Task(Struct, frozen=True):
+    """What a member tells the others about itself."""
+
+    host: str
+    pid: Count
+    contact: Contact
+    role: str | None = None
+    devices: dict[str, list[str]] = {}
+    info: bytes = b"\xc0"  # an encoded value, opaque to the coordinator
+
+
+# From a member, on the control connection.
+
+
+class Hello(Message, frozen=True):
+    version: int
+    liveness: Seconds
+
+
+class Join(Message, frozen=True):
+    """Asks for a place in the next generation. A member of a live one ends it, as `resize`."""
+
+    group: str
+    task: Task
+    timeout: Seconds
+    job: str | None = None
+    size: Count | None = None  # None: as the other members say, or no upper limit
+    min_size: Count | None = None  # None: `size`
+    rank: Count | None = None  # binding, unless the group shrinks
+    spare: bool = False  # wait, and do not be refused, while the group is full
+    generation: Count = 0  # the least number that the next generation may have
+    previous_rank: Count | None = None  # set by a survivor, for a coordinator that has restarted
+
+
+class Arrive(Message, frozen=True):
+    """Enters a barrier (`value` is None) or an exchange."""
+
+    generation_id: int
+    lane: int
+    call: Count
+    signature: str  # such as "barrier('loaded')"; equal calls have equal signatures
+    timeout: Seconds
+    value: bytes | None = None
+    members: list[Count] | None = None  # a subgroup's ranks, in its own order
+    final: bool = False  # the release finishes the job
+
+
+class Fetch(Message, frozen=True):
+    """Asks for `Roster` or `Contacts`, which are answered even after the generation has ended."""
+
+    generation_id: int
+    what: Literal["roster", "contacts"]
+
+
+class Report(Message, frozen=True):
+    """Says what went wrong, as this member saw it. The answer is the verdict, `Ended`."""
+
+    generation_id: int
+    reason: Literal["raised", "aborted", "mismatch", "timeout", "link"]
+    message: str
+    detail: str = ""
+    peer: Count | None = None  # the other end of a broken link, or of a mismatch
+    lane: int = WORLD
+    call: Count = 0
+    members: list[Count] | None = None  # the lane's ranks, unless it is `WORLD`
+
+
+class Leave(Message, frozen=True):
+    """Closes in good order. The generation ends only when somebody needs this member again."""
+
+    generation_id: int
+    finished: dict[int, Count]  # for each lane that this member is in, its last call
+
+
+class Usage(Message, frozen=True):
+    """The busy share, 0 to 1, of each of this member's GPUs. Only shown, never acted on."""
+
+    gpus: dict[str, float]
+
+
+# From the coordinator.
+
+
+class Welcome(Message, frozen=True):
+    key: str  # goes in `PULSE_HEADER`, to tie the pulse connection to this one
+
+
+class Formed(Message, frozen=True):
+    generation_id: int  # 1 to 2**63 - 1
+    generation: Count
+    secret: bytes  # 16 bytes
+    rank: Count
+    size: Count
+    local_rank: Count
+    local_size: Count
+    spares: Count
+    beat: Seconds  # how often to send a Beat that differs from the last
+    resumed: bool  # whether this job has had an earlier generation
+    contacts: list[Contact] | None = None  # by rank; members of a large group `Fetch` them
+
+
+class Refused(Message, frozen=True):
+    """Answers a Hello or Join that cannot succeed, or a message that breaks the protocol."""
+
+    message: str
+
+
+class Finished(Message, frozen=True):
+    """Answers a Join: the job has ended without this member."""
+
+
+class Release(Message, frozen=True):
+    generation_id: int
+    lane: int
+    call: Count
+    spares: Count
+    values: list[bytes] | None = None
+
+
+class Roster(Message, frozen=True):
+    generation_id: int
+    tasks: list[Task]
+
+
+class Contacts(Message, frozen=True):
+    generation_id: int
+    contacts: list[Contact]
+
+
+class Waiting(Message, frozen=True):
+    """Says who is missing from a wait that has lasted a minute."""
+
+    message: str
+
+
+class Ended(Message, frozen=True):
+    """The verdict, the same for every member."""
+
+    generation_id: int
+    reason: Reason
+    rank: Count | None
+    message: str  # a whole sentence that names the member at fault
+    detail: str = ""
+
+
+# From a member, on the pulse connection. These are msgpack arrays, written by native code.
+
+
+class Flow(Struct, frozen=True, array_like=True):
+    """One link of a lane."""
+
+    peer: Count
+    sent: Count
+    received: Count
+    wants: Count  # a sleeping call waits: 1 for bytes from the peer, 2 for room to send, 3 for either
+
+
+class Position(Struct, frozen=True, array_like=True):
+    """Where a member is in one lane."""
+
+    lane: int
+    call: Count  # the last call that it entered
+    digest: int  # equal for collectives that agree; 0 for a barrier, an exchange or no call yet
+    signature: str  # such as "all_reduce(float32[1000], op=sum)"; may differ where digests agree
+    state: Literal["done", "running", "device"]  # "device": in the call, waiting for its GPU
+    blocking: bool  # the call holds up the only thread that has made calls on this member
+    elapsed_ms: Count  # since it entered the call; 0 when done
+    flows: list[Flow]
+
+
+class Beat(Struct, frozen=True, array_like=True):
+    """Sent every `Formed.beat` while it changes, and at least four times in each `liveness`."""
+
+    generation_id: int  # 0 between generations
+    positions: list[Position]
+
+
+FromMember = Hello | Join | Arrive | Fetch | Report | Leave | Usage
+FromCoordinator = (
+    Welcome | Formed | Refused | Finished | Release | Roster | Contacts | Waiting | Ended
+)
