@@ -1,0 +1,16 @@
+"""The `gangline` command."""
+
+import typer
+
+__all__ = ["main"]
+
+_app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@_app.callback()
+def _about() -> None:
+    """Start Python workers together, reduce arrays between them, and restart them as one."""
+
+
+def main() -> None:
+    _app(prog_name="gangline")
