@@ -83,6 +83,8 @@ class Join(Message, frozen=True):
     spare: bool = False  # wait, and do not be refused, while the group is full
     generation: Count = 0  # the least number that the next generation may have
     previous_rank: Count | None = None  # set by a survivor, for a coordinator that has restarted
+    previous_size: Count | None = None  # likewise: how many survivors to expect
+    waited: bool = False  # it was waiting for a place when it lost the coordinator
 
 
 class Arrive(Message, frozen=True):
