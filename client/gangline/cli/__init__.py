@@ -2,6 +2,8 @@
 
 import typer
 
+from . import _serve
+
 __all__ = ["main"]
 
 _app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -10,6 +12,9 @@ _app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions
 @_app.callback()
 def _about() -> None:
     """Start Python workers together, reduce arrays between them, and restart them as one."""
+
+
+_app.command(context_settings=_serve.PASS_THROUGH)(_serve.serve)
 
 
 def main() -> None:

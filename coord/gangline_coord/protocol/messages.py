@@ -207,7 +207,9 @@ class Flow(Struct, frozen=True, array_like=True):
     peer: Count
     sent: Count
     received: Count
-    wants: Count  # a sleeping call waits: 1 for bytes from the peer, 2 for room to send, 3 for either
+    wants: (
+        Count  # a sleeping call waits: 1 for bytes from the peer, 2 for room to send, 3 for either
+    )
 
 
 class Position(Struct, frozen=True, array_like=True):

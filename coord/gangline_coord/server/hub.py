@@ -1,0 +1,154 @@
+"""Drives the state machine: gives it events and the time, and carries out its effects."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import struct
+import time
+from collections import Counter
+from dataclasses import dataclass
+from random import SystemRandom
+
+from ..core import Close, Coordinator, Effect, Note, Send
+from ..protocol import codec, limits
+from ..protocol.messages import Contacts, Hello, Message, Roster, Welcome
+
+TICK = 0.05  # seconds
+MAX_QUEUED = 1000  # messages that may wait for a member to read them
+CLOSE_WITHIN = 5.0  # seconds for a closed connection to take its last bytes
+
+_log = logging.getLogger("gangline.coordinator")
+_CLOSE_FRAME = b"\x88\x02\x03\xe8"
+
+
+class Clock:
+    """Seconds for which the server has been listening.
+
+    It advances by at most two ticks between ticks. So while the process is stopped, starved or
+    behind with its reading, it stands still, and no member's silence grows.
+    """
+
+    def __init__(self) -> None:
+        self._at_tick = 0.0
+        self._ticked = time.monotonic()
+
+    def now(self) -> float:
+        return self._at_tick + min(time.monotonic() - self._ticked, 2 * TICK)
+
+    def tick(self) -> float:
+        self._at_tick, self._ticked = self.now(), time.monotonic()
+        return self._at_tick
+
+
+def frame(payload: bytes) -> bytes:
+    """A binary WebSocket frame, so that one message is framed once for any number of members."""
+    size = len(payload)
+    if size < 126:
+        return bytes((0x82, size)) + payload
+    if size < 1 << 16:
+        return struct.pack("!BBH", 0x82, 126, size) + payload
+    return struct.pack("!BBQ", 0x82, 127, size) + payload
+
+
+class Outlet:
+    """The sending half of a WebSocket. It never waits, so no member can stall another."""
+
+    __slots__ = ("_queued", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._queued = 0
+
+    def write(self, data: bytes) -> None:
+        transport = self._transport
+        if transport.is_closing():
+            return
+        unsent = transport.get_write_buffer_size()
+        self._queued = self._queued + 1 if unsent else 0
+        if self._queued > MAX_QUEUED or unsent > limits.MAX_EXCHANGE + limits.MAX_MESSAGE:
+            _log.warning("dropped a member that had stopped reading")
+            transport.abort()
+        else:
+            transport.write(data)
+
+    def close(self) -> None:
+        transport = self._transport
+        if not transport.is_closing():
+            transport.write(_CLOSE_FRAME)
+            transport.close()
+            if transport.get_write_buffer_size():
+                asyncio.get_running_loop().call_later(CLOSE_WITHIN, transport.abort)
+
+
+@dataclass(slots=True)
+class Connections:
+    member: int
+    key: str
+    control: Outlet
+    pulse: Outlet | None = None
+
+
+class Hub:
+    def __init__(self) -> None:
+        self.core = Coordinator(SystemRandom())
+        self.clock = Clock()
+        self.events = Counter[str]()
+        self._ids = itertools.count()
+        self._connections: dict[int, Connections] = {}
+        self._without_pulse: dict[str, Connections] = {}
+        self._last_list: tuple[Message, bytes] | None = None
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(TICK)
+            try:
+                self.apply(self.core.tick(self.clock.tick()))
+            except Exception:  # one group's timer must not stop every other's
+                _log.exception("a timer failed")
+
+    def stop(self) -> None:
+        """Forgets everything, so that closing the connections blames no member."""
+        self.core = Coordinator(SystemRandom())
+        self._connections.clear()
+
+    def welcome(self, control: Outlet, hello: Hello) -> int:
+        member = next(self._ids)
+        connections = Connections(member, secrets.token_hex(16), control)
+        self._connections[member] = self._without_pulse[connections.key] = connections
+        self.apply(self.core.connect(self.clock.now(), member, hello))
+        control.write(frame(codec.encode(Welcome(connections.key))))
+        return member
+
+    def claim_pulse(self, key: str) -> Connections | None:
+        return self._without_pulse.pop(key, None)
+
+    def apply(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case Send(members, message):
+                    data = self._frame(message)
+                    for member in members:
+                        if connections := self._connections.get(member):
+                            connections.control.write(data)
+                case Close(member):
+                    connections = self._connections.pop(member)
+                    self._without_pulse.pop(connections.key, None)
+                    connections.control.close()
+                    if connections.pulse:
+                        connections.pulse.close()
+                case Note():
+                    self.record(effect)
+
+    def record(self, note: Note) -> None:
+        self.events[note.event] += 1
+        routine = note.event in ("formed", "closed", "resize")
+        fields = {"event": note.event, "group": note.group}
+        _log.log(logging.INFO if routine else logging.WARNING, "%s", note.text, extra=fields)
+
+    def _frame(self, message: Message) -> bytes:
+        if not isinstance(message, Roster | Contacts):
+            return frame(codec.encode(message))
+        if self._last_list is None or self._last_list[0] is not message:
+            self._last_list = message, frame(codec.encode(message))
+        return self._last_list[1]
