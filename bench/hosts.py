@@ -127,7 +127,10 @@ class Network:
     def _serve(self, command: list[str]) -> None:
         # Both VDE programs read a console from their input, and stop when it ends.
         process = subprocess.Popen(
-            [*self.hub.prefix, *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+            [*self.hub.prefix, *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)

@@ -2,7 +2,7 @@
 
 import typer
 
-from . import _serve
+from . import _bench, _serve
 
 __all__ = ["main"]
 
@@ -15,6 +15,7 @@ def _about() -> None:
 
 
 _app.command(context_settings=_serve.PASS_THROUGH)(_serve.serve)
+_app.command()(_bench.bench)
 
 
 def main() -> None:

@@ -1,0 +1,145 @@
+"""A 16 MiB all-reduce between hosts with slow or long links, against what iperf3 gets from them.
+
+The hosts are network namespaces (see hosts.py), so this takes root. The all-reduce's rate is what
+a ring must send over each link, 2(n - 1)/n of the array, divided by its time.
+
+    shaped     4 hosts at 1 Gbit/s: plain, with compress="bf16", and Gloo if it is installed
+    hierarchy  2 such hosts of 2 members, against one flat ring over TCP
+    delayed    4 hosts whose links each add 5 ms in each direction, a round trip of 20 ms
+"""
+
+import argparse
+import contextlib
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from bench import crew, hosts, targets
+from bench.hosts import Host
+from bench.targets import Target
+
+SIZE = 16 << 20
+RING_BITS = 8 * SIZE * 2 * (4 - 1) / 4
+LINK_BITS_PER_SECOND = 1e9
+DELAY_MS = 5
+
+Figures = dict[str, float]
+
+
+def shaped(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
+    with hosts.network(4) as net, contextlib.ExitStack() as stack:
+        net.shape(LINK_BITS_PER_SECOND)
+        own = stack.enter_context(crew.start("gangline", 4, "shm", net.hosts, net.hub))
+        turns = {
+            "iperf3": partial(_ring_seconds_by_iperf, [(net.hosts[0], net.hosts[1])], options),
+            "Gangline": partial(own.time_sum, SIZE, options.seconds),
+            "compressed": partial(own.time_sum, SIZE, options.seconds, "bf16"),
+        }
+        if not crew.unavailable("gloo"):
+            gloo = stack.enter_context(crew.start("gloo", 4, "tcp", net.hosts))
+            turns["Gloo"] = partial(gloo.time_sum, SIZE, options.seconds)
+        times = _take_turns(turns, options.repeats)
+    share = 100 * times["iperf3"] / times["Gangline"]
+    speedup = times["Gangline"] / times["compressed"]
+    return times, [
+        Target("1 Gbit/s: share of iperf3's rate", share, "at least", 95, "%"),
+        Target("1 Gbit/s: speed-up by compress", speedup, "at least", 1.8),
+    ]
+
+
+def hierarchy(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
+    with hosts.network(2) as net:
+        net.shape(LINK_BITS_PER_SECOND)
+        places = [host for host in net.hosts for _ in range(2)]
+        with (
+            crew.start("gangline", 4, "shm", places, net.hub) as layered,
+            crew.start("gangline", 4, "tcp", places, net.hub) as flat,
+        ):
+            turns = {
+                "Gangline": partial(layered.time_sum, SIZE, options.seconds),
+                "flat ring": partial(flat.time_sum, SIZE, options.seconds),
+            }
+            times = _take_turns(turns, options.repeats)
+    speedup = times["flat ring"] / times["Gangline"]
+    return times, [Target("2 hosts of 2: speed-up over the flat ring", speedup, "at least", 1.35)]
+
+
+def delayed(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
+    with hosts.network(4) as net:
+        net.delay(DELAY_MS)
+        ring = list(zip(net.hosts, [*net.hosts[1:], net.hosts[0]], strict=True))
+        with crew.start("gangline", 4, "shm", net.hosts, net.hub) as own:
+            turns = {
+                "iperf3": partial(_ring_seconds_by_iperf, ring, options),
+                "Gangline": partial(own.time_sum, SIZE, options.seconds),
+            }
+            times = _take_turns(turns, options.repeats)
+    share = 100 * times["iperf3"] / times["Gangline"]
+    return times, [Target("delayed: share of four iperf3 flows' rate", share, "at least", 85, "%")]
+
+
+CASES = {"shaped": shaped, "hierarchy": hierarchy, "delayed": delayed}
+
+
+def _take_turns(turns: dict[str, Callable[[], float]], repeats: int) -> Figures:
+    rounds = [{name: turn() for name, turn in turns.items()} for _ in range(repeats)]
+    return {name: statistics.median(each[name] for each in rounds) for name in turns}
+
+
+def _ring_seconds_by_iperf(flows: list[tuple[Host, Host]], options: argparse.Namespace) -> float:
+    """How long the ring's bytes take at the mean rate of simultaneous flows, after slow start."""
+    with contextlib.ExitStack() as stack:
+        for _, receiver in flows:
+            stack.enter_context(_iperf_server(receiver))
+        limits = ["--omit", "1", "--time", str(max(1, round(options.seconds))), "--json"]
+        commands = [[*a.prefix, "iperf3", "--client", b.address, *limits] for a, b in flows]
+        clients = [
+            stack.enter_context(crew.process(command, stdout=subprocess.PIPE))
+            for command in commands
+        ]
+        reports = [
+            json.loads(each.communicate(timeout=options.seconds + 30)[0]) for each in clients
+        ]
+    for report in reports:
+        if "error" in report:
+            raise hosts.NetworkError(f"iperf3 failed: {report['error']}")
+    rates = [report["end"]["sum_received"]["bits_per_second"] for report in reports]
+    return RING_BITS / statistics.mean(rates)
+
+
+@contextlib.contextmanager
+def _iperf_server(host: Host) -> Iterator[None]:
+    command = [*host.prefix, "iperf3", "--server", "--one-off", "--forceflush"]
+    with crew.process(command, grace=5, stdout=subprocess.PIPE, text=True) as server:
+        if not any("listening" in line for line in server.stdout):
+            raise hosts.NetworkError(f"iperf3 did not start on {host.name}")
+        yield
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = targets.parser(__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--seconds", type=float, default=1, help="for each turn")
+    options = parser.parse_args(argv)
+    if not shutil.which("iperf3"):
+        sys.exit("iperf3 is not installed (Debian's package is iperf3)")
+    features = {"delay" if case == "delayed" else "shape" for case in options.cases}
+    if reason := hosts.unavailable(*features):
+        sys.exit(reason)
+    figures, judged = {}, []
+    for case in options.cases:
+        figures[case], found = CASES[case](options)
+        judged += found
+        print(f"\n{case}")
+        for name, seconds in figures[case].items():
+            rate = RING_BITS / seconds / 1e6
+            print(f"  {name:12}{seconds * 1e3:8.1f} ms{rate:8.0f} Mbit/s", flush=True)
+    targets.conclude(judged, {"seconds": figures}, options.json)
+
+
+if __name__ == "__main__":
+    main()

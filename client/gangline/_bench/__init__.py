@@ -1,0 +1,1 @@
+"""What `gangline bench` measures, and how. The benchmarks in `bench/` share its timing loop."""
