@@ -2,7 +2,7 @@
 
 import typer
 
-from . import _bench, _serve
+from . import _bench, _run, _serve, _status
 
 __all__ = ["main"]
 
@@ -14,7 +14,9 @@ def _about() -> None:
     """Start Python workers together, reduce arrays between them, and restart them as one."""
 
 
+_app.command(context_settings=_run.SETTINGS)(_run.run)
 _app.command(context_settings=_serve.PASS_THROUGH)(_serve.serve)
+_app.command()(_status.status)
 _app.command()(_bench.bench)
 
 

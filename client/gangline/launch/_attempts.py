@@ -1,0 +1,123 @@
+"""The task body and the retry policy that the local, Spark and Ray runners share."""
+
+import contextlib
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gangline
+from gangline.launch._coordinator import Coordinator
+from gangline.launch._policy import backoff
+
+_log = logging.getLogger("gangline.launch")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one task ended. A runner makes one itself, with an `error`, for a task that it lost."""
+
+    rank: int | None
+    error: "gangline.GroupAborted | None" = None
+    pickled_result: bytes = b""
+
+
+def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: Any) -> Outcome:
+    """Joins with `settings`, calls `fn(group, *args)`, and returns what came of it.
+
+    An exception, or a result that cannot be pickled, ends the generation for the other members
+    and comes back in the outcome as text, so the driver needs none of its classes.
+    """
+    import cloudpickle
+
+    rank, generation = settings.get("rank"), settings.get("generation", 0)
+    try:
+        with gangline.join(**settings) as group:
+            rank, generation = group.rank, group.generation
+            return Outcome(rank, pickled_result=cloudpickle.dumps(fn(group, *args)))
+    except gangline.GroupAborted as error:
+        return Outcome(rank, error)
+    except (Exception, SystemExit) as error:
+        return raised(error, rank, generation)
+
+
+def raised(error: BaseException, rank: int | None, generation: int) -> Outcome:
+    who = "a task" if rank is None else f"rank {rank}"
+    headline = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+    cause = gangline.GroupAborted(
+        f"{who} raised {headline}",
+        generation=generation,
+        rank=rank,
+        reason="raised",
+        detail="".join(traceback.format_exception(error)),
+    )
+    return Outcome(rank, cause)
+
+
+def run_attempts(
+    start: Callable[[dict[str, Any]], Iterable[Outcome]],
+    *,
+    max_restarts: int = 0,
+    host: str = "127.0.0.1",
+    advertise: str | None = None,
+) -> list[Any]:
+    """Calls `start(settings)` until an attempt succeeds, and returns its results in rank order.
+
+    Each attempt has a `Coordinator(host, advertise=advertise)` of its own. `start` runs `run_task`
+    in every task, with `settings` (address, token, group, job, generation) and its own `size` and
+    `rank`, and gives back the outcomes. As a generator it can yield them as they come: it is closed
+    at the first failure, and should then stop the other tasks. An exception from `start` is passed
+    on and not retried. Once the restarts are spent, the last attempt's first cause is raised.
+    """
+    import pickle
+
+    if not isinstance(max_restarts, int) or max_restarts < 0:
+        raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
+    job = secrets.token_hex(4)
+    earlier: list[str] = []
+    while True:
+        attempt, began = len(earlier), time.monotonic()
+        with Coordinator(host, advertise=advertise) as coordinator:
+            ended = _attempt(start, coordinator, f"{job}-{attempt}", attempt)
+        if isinstance(ended, list):
+            ended.sort(key=lambda outcome: outcome.rank or 0)
+            return [pickle.loads(outcome.pickled_result) for outcome in ended]
+        if attempt == max_restarts:
+            for line in earlier:
+                ended.add_note(line)
+            raise ended
+        earlier.append(f"attempt {attempt} failed: {str(ended).splitlines()[0]}")
+        _log.warning("%s; restart %d of %d", earlier[-1], attempt + 1, max_restarts)
+        time.sleep(backoff(attempt, time.monotonic() - began))
+
+
+def _attempt(
+    start: Callable[[dict[str, Any]], Iterable[Outcome]],
+    coordinator: Coordinator,
+    job: str,
+    attempt: int,
+) -> "list[Outcome] | gangline.GroupAborted":
+    settings = {"address": coordinator.address, "token": coordinator.token, "group": "default"}
+    outcomes = start({**settings, "job": job, "generation": attempt})
+    succeeded = []
+    with contextlib.ExitStack() as stack:
+        if isinstance(outcomes, Generator):
+            stack.callback(outcomes.close)
+        for outcome in outcomes:
+            if outcome.error is not None:
+                # Asked before the other tasks are stopped, whose deaths would be verdicts too.
+                return first_cause(outcome.error, coordinator.first_cause("default", job))
+            succeeded.append(outcome)
+    return succeeded
+
+
+def first_cause(
+    seen: "gangline.GroupAborted", verdict: "gangline.GroupAborted | None"
+) -> "gangline.GroupAborted":
+    """The coordinator's verdict, unless the runner saw that same failure and so knows more."""
+    if verdict is None or (verdict.rank, verdict.reason) == (seen.rank, seen.reason):
+        return seen
+    return verdict

@@ -1,0 +1,60 @@
+"""One running task: its process, its output, and word of its end."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from gangline.launch._job import Task
+from gangline.launch._output import Relay
+from gangline.launch._process import Process
+
+GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the user says otherwise
+
+
+class Child:
+    """Calls `on_exit` from another thread once the task and all its descendants are gone."""
+
+    def __init__(
+        self,
+        task: Task,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        on_exit: Callable[["Child"], object],
+        *,
+        cpus: Sequence[str] = (),
+        shown: bool = True,
+        log: Path | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self.task = task
+        self.began = time.monotonic()
+        self.process = Process(command, env, cpus=cpus, pass_fds=pass_fds)
+        assert self.process.stdout and self.process.stderr
+        prefix = f"[{task.name}] " if shown else None
+        self._stdout = Relay(self.process.stdout, "stdout", prefix, log)
+        self._stderr = Relay(self.process.stderr, "stderr", prefix, log)
+        self._waiter = threading.Thread(
+            target=self._wait, args=(on_exit,), name="gangline-task", daemon=True
+        )
+        for thread in (self._stdout, self._stderr, self._waiter):
+            thread.start()
+
+    def last_words(self) -> str:
+        """The end of an ended task's stderr."""
+        self._stderr.finish(timeout=1.0)  # the console may be blocked
+        return self._stderr.tail()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Waits until the task has ended and all its output has been passed on."""
+        self._waiter.join(timeout)
+
+    @property
+    def done(self) -> bool:
+        return not self._waiter.is_alive()
+
+    def _wait(self, on_exit: Callable[["Child"], object]) -> None:
+        self.process.wait()
+        on_exit(self)
+        self._stdout.finish()
+        self._stderr.finish()

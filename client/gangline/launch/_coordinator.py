@@ -1,0 +1,92 @@
+"""The embedded coordinator: a child process, so that a busy driver cannot starve it."""
+
+import contextlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from typing import Self
+
+import gangline
+from gangline.launch._process import Process, describe_status
+from gangline.launch._status import Verdict, read_group
+
+
+class Coordinator:
+    """Runs a coordinator with a fresh token for the length of a `with` block.
+
+    It binds `host`, on a free port. `address` names `advertise` if that is given, and else `host`.
+    The block starts at once, since members retry until the coordinator listens. The coordinator
+    dies with this process, however that ends and whichever thread started it.
+    """
+
+    address: str
+    token: str
+
+    def __init__(self, host: str = "127.0.0.1", *, advertise: str | None = None) -> None:
+        self._host = host
+        self._advertise = advertise or host
+        self.token = secrets.token_urlsafe(24)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            host, port = stack.enter_context(reserve_port(self._host)).getsockname()[:2]
+            self.address = join_address(self._advertise, port)
+            self._own_address = join_address(host, port)
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            env = {k: v for k, v in os.environ.items() if not k.startswith("GANGLINE_")}
+            env |= {
+                "GANGLINE_TOKEN": self.token,
+                "GANGLINE_SERVE_HOST": host,
+                "GANGLINE_SERVE_PORT": str(port),
+                "GANGLINE_SERVE_LOG_LEVEL": "error",
+            }
+            command = [sys.executable, "-P", "-m", "gangline_coord"]
+            self._process = Process(command, env, output=self._log)
+            stack.callback(self._process.wait)
+            stack.callback(self._process.kill)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def first_cause(self, group: str, job: str | None = None) -> "gangline.GroupAborted | None":
+        """Why the group's last generation ended, if that was a failure and the coordinator knows.
+
+        With `job`, only that job's generations count. The coordinator's own death is a cause too.
+        """
+        if self._process.poll() is not None:
+            return self._wait().error()
+        try:
+            verdict = read_group(self._own_address, self.token, group, job).verdict
+        except OSError:
+            return None
+        return verdict.error() if verdict else None
+
+    def _wait(self) -> Verdict:
+        """Waits for the coordinator to die, and says how it did."""
+        status = self._process.wait()
+        message = f"the embedded coordinator at {self.address} {describe_status(status)}"
+        if status <= 0:
+            return Verdict("coordinator", message)
+        last_words = os.pread(self._log.fileno(), 4000, 0).decode(errors="replace")
+        return Verdict("coordinator", message, last_words)
+
+
+def reserve_port(host: str) -> socket.socket:
+    """Binds a free port without listening, which leaves it to a server that sets SO_REUSEADDR."""
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    reserved = socket.socket(family)
+    try:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(address)
+    except OSError as error:
+        reserved.close()
+        raise OSError(error.errno, f"cannot listen on {host}: {error.strerror}") from None
+    return reserved
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

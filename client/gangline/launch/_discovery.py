@@ -1,0 +1,119 @@
+"""Finds the devices of this machine."""
+
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gangline.launch._job import Job, LaunchError
+from gangline.launch._process import describe_status
+from gangline.launch._resources import Devices, allocate
+
+_SCRIPT_SECONDS = 30
+_GPU_ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+")
+
+
+class _Discovered(msgspec.Struct):
+    """What a discovery script prints, in Spark's format."""
+
+    name: str
+    addresses: list[str]
+
+
+def reserve_devices(job: Job, scripts: Sequence[Path] = ()) -> list[Devices]:
+    """The devices of each task, if all of them fit on this machine."""
+    requests = [job.roles[task.role].resources for task in job.tasks]
+    kinds = {kind for request in requests for kind, amount in request.items() if amount}
+    return allocate(requests, discover(kinds, scripts))
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def discover(kinds: Collection[str], scripts: Sequence[Path] = ()) -> Devices:
+    """Finds the devices of these kinds. GPUs that a script reports come before any others."""
+    found: Devices = {}
+    for script in scripts:
+        reported = _run_script(script)
+        found[reported.name] = list(
+            dict.fromkeys(found.get(reported.name, []) + reported.addresses)
+        )
+    found["cpu"] = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    if "gpu" in kinds and "gpu" not in found:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        found["gpu"] = _nvml_gpus() if visible is None else visible_gpus(visible)
+    for kind in kinds:
+        if kind not in found:
+            raise LaunchError(
+                f"tasks ask for {kind!r}, but nothing reports that kind; pass --discovery SCRIPT, "
+                f'where the script prints {{"name": "{kind}", "addresses": ["0", "1"]}}'
+            )
+    return found
+
+
+def visible_gpus(variable: str) -> list[str]:
+    """The entries of CUDA_VISIBLE_DEVICES as written. As in CUDA, an invalid one ends the list."""
+    entries = (entry.strip() for entry in variable.split(","))
+    return list(dict.fromkeys(itertools.takewhile(_GPU_ENTRY.fullmatch, entries)))
+
+
+def _nvml_gpus() -> list[str]:
+    """Returns UUIDs, since NVML and CUDA may number the same devices differently."""
+    advice = "or list the GPUs in CUDA_VISIBLE_DEVICES"
+    try:
+        import pynvml
+    except ImportError:
+        raise LaunchError(f"tasks ask for GPUs: install nvidia-ml-py, {advice}") from None
+    try:
+        pynvml.nvmlInit()
+        try:
+            gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [pynvml.nvmlDeviceGetUUID(part) for gpu in gpus for part in _parts(pynvml, gpu)]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        raise LaunchError(
+            f"tasks ask for GPUs, but NVML finds none ({error}): check the driver, {advice}"
+        ) from None
+
+
+def _parts(nvml: Any, gpu: Any) -> list[Any]:
+    """The GPU itself, or its instances if MIG has divided it."""
+    try:
+        divided = nvml.nvmlDeviceGetMigMode(gpu)[0] == nvml.NVML_DEVICE_MIG_ENABLE
+    except nvml.NVMLError:  # a GPU without MIG
+        divided = False
+    if not divided:
+        return [gpu]
+    instances = []
+    for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+        with contextlib.suppress(nvml.NVMLError):  # an empty place
+            instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
+    return instances
+
+
+def _run_script(script: Path) -> _Discovered:
+    try:
+        done = subprocess.run(
+            [script.absolute()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            timeout=_SCRIPT_SECONDS,
+        )
+        if done.returncode == 0:
+            return msgspec.json.decode(done.stdout, type=_Discovered)
+        problem = describe_status(done.returncode)
+    except OSError as error:
+        problem = f"cannot be run: {error.strerror}; check its mode and its #! line"
+    except subprocess.TimeoutExpired:
+        problem = f"did not end within {_SCRIPT_SECONDS} s"
+    except msgspec.DecodeError as error:
+        problem = f'must print JSON such as {{"name": "fpga", "addresses": ["0"]}}: {error}'
+    raise LaunchError(f"the discovery script {script} {problem}")

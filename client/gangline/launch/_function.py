@@ -1,0 +1,122 @@
+"""`gangline.run`: a function on several local processes."""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any, TypeVar
+
+import gangline
+from gangline.launch._attempts import Outcome, run_attempts
+from gangline.launch._child import GRACE, Child
+from gangline.launch._discovery import count_cores, reserve_devices
+from gangline.launch._environment import Site, free_ports, task_environment
+from gangline.launch._job import MAX_TASKS, Job, Role, Task, job_of_gang
+from gangline.launch._process import describe_status
+from gangline.launch._resources import Devices
+
+_Result = TypeVar("_Result")
+
+
+def run(
+    fn: Callable[..., _Result],
+    n: int,
+    args: Sequence[Any] = (),
+    max_restarts: int = 0,
+    *,
+    resources: Mapping[str, float] | None = None,
+) -> list[_Result]:
+    """Calls `fn(group, *args)` in `n` new processes, and returns the results in rank order.
+
+    `fn` and `args` travel by cloudpickle, so closures and notebook cells work. `resources`, such as
+    `{"gpu": 1, "cpu": 2}`, is what each process gets for itself. A failure stops all `n` and starts
+    them again, up to `max_restarts` times; after that `GroupAborted` gives the first cause.
+    """
+    import cloudpickle
+
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
+    if not isinstance(n, int) or not 1 <= n <= MAX_TASKS:
+        raise ValueError(f"n must be a whole number from 1 to {MAX_TASKS}, not {n!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    command = [sys.executable, "-P", "-m", "gangline.launch._function_task"]
+    role = Role(command, max_restarts=max_restarts, resources=dict(resources or {}))
+    job = job_of_gang(role, [(n, 0)])
+    devices = dict(zip(job.tasks, reserve_devices(job), strict=True))
+    with tempfile.TemporaryFile() as work:
+        pickle.dump(sys.path, work)
+        try:
+            cloudpickle.dump((fn, args), work)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(f"fn and args cannot be sent to other processes: {error}") from error
+        work.flush()
+        return run_attempts(
+            lambda settings: _attempt(job, devices, work, settings), max_restarts=max_restarts
+        )
+
+
+def _attempt(
+    job: Job, devices: Mapping[Task, Devices], work: IO[bytes], settings: dict[str, Any]
+) -> Iterator[Outcome]:
+    attempt = settings["generation"]
+    site = Site(
+        address=settings["address"],
+        token=settings["token"],
+        job_id=settings["job"].removesuffix(f"-{attempt}"),
+        master_host="127.0.0.1",
+        master_ports={settings["group"]: free_ports(1)[0]},
+        server_ports={},
+        devices=devices,
+        cores=count_cores(),
+    )
+    exits: queue.SimpleQueue[Child] = queue.SimpleQueue()
+    answers: dict[Child, IO[bytes]] = {}
+    with contextlib.ExitStack() as stack:
+        stack.callback(_stop, answers)
+        for task in job.tasks:
+            # Files without names, so that not even SIGKILL leaves anything on disk.
+            answer = stack.enter_context(tempfile.TemporaryFile())
+            fds = (work.fileno(), answer.fileno())
+            command = [*job.roles[task.role].command, *map(str, fds)]
+            env = task_environment(os.environ, job, site, task, attempt)
+            cpus = devices[task].get("cpu", ())
+            answers[Child(task, command, env, exits.put, cpus=cpus, pass_fds=fds)] = answer
+        for _ in job.tasks:
+            child = exits.get()
+            yield _outcome(child, answers[child], attempt)
+
+
+def _outcome(child: Child, answer: IO[bytes], attempt: int) -> Outcome:
+    answer.seek(0)
+    try:
+        outcome: Outcome = pickle.load(answer)
+    except (EOFError, pickle.UnpicklingError):
+        error = gangline.GroupAborted(
+            f"{child.task} {describe_status(child.process.wait())} before it returned",
+            generation=attempt,
+            rank=child.task.rank,
+            reason="died",
+            detail=child.last_words(),
+        )
+        return Outcome(child.task.rank, error)
+    return outcome
+
+
+def _stop(children: Mapping[Child, object]) -> None:
+    deadline = time.monotonic() + GRACE
+    try:
+        for child in children:
+            child.process.ask_to_stop(signal.SIGTERM)
+        for child in children:
+            child.join(max(0.0, deadline - time.monotonic()))
+    finally:
+        for child in children:
+            child.process.kill()
+        for child in children:
+            child.join()

@@ -1,0 +1,213 @@
+"""The launchers of several machines, as a Gangline group of their own.
+
+They first *muster* in an open group until their tasks add up to the job's size. Then, in a closed
+group, they exchange their events several times a second, so that each sees all events in one order.
+"""
+
+import itertools
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import msgspec
+
+import gangline
+from gangline.launch._environment import free_ports
+from gangline.launch._events import Broken, Event, Lost
+from gangline.launch._job import LaunchError
+from gangline.launch._output import show
+
+_TICK = 0.1  # seconds between exchanges
+_FAREWELL = 2.0  # seconds to wait for the last exchange
+_MUSTER_TIMEOUT = 300.0
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What one launcher brings. Machine 0's id and port become the job's."""
+
+    members: int
+    spares: int
+    flags: dict[str, float | None]  # on which all must agree
+    job_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(4))
+    master_port: int = msgspec.field(default_factory=lambda: free_ports(1)[0])
+
+
+class _Post(msgspec.Struct, frozen=True):
+    """One launcher's part in an exchange."""
+
+    machine: int
+    round: int
+    events: list[Event]
+    leaving: bool
+    last_round: dict[int, list[Event]]  # for those who lost the coordinator before they got it
+
+
+class Machines:
+    machine: int
+    offers: list[Offer]
+    master_host: str
+
+    def __init__(self, address: str, group: str, patience: float, elastic: bool) -> None:
+        self._address, self._name = address, group
+        self._patience, self._elastic = patience, elastic
+        self._lock = threading.Lock()
+        self._pending: list[Event] = []
+        self._alone = False
+        self._leaving = threading.Event()
+        self._thread: threading.Thread | None = None
+        # Under Slurm or Kubernetes, this process's environment may describe a task.
+        os.environ.update(GANGLINE_RANK="", GANGLINE_SIZE="")
+        for setting in ("MIN_SIZE", "SPARE", "ROLE", "DEVICES", "GENERATION"):
+            os.environ.pop(f"GANGLINE_{setting}", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._leaving.set()
+        if self._thread:
+            self._thread.join(_FAREWELL)
+
+    def muster(self, offer: Offer, size: int) -> None:
+        """Returns once the launchers' members add up to `size`."""
+        try:
+            self._gather(offer, size)
+            self._present = list(range(len(self.offers)))
+            self._group = self._close_ranks()
+        except gangline.GanglineError as error:
+            raise LaunchError(
+                f"the launchers of group {self._name!r} cannot meet: {error}"
+            ) from None
+
+    def _gather(self, offer: Offer, size: int) -> None:
+        timeout = float(os.environ.get("GANGLINE_JOIN_TIMEOUT") or _MUSTER_TIMEOUT)
+        deadline, reported = time.monotonic() + timeout, None
+        group = self._join(f"{self._name}.muster", min_size=1)
+        try:
+            while True:
+                try:
+                    self.offers = _exchange(group, offer)
+                    total = _count(self.offers, size)
+                    if total == size:
+                        self.machine, self.master_host = group.rank, group.task_infos()[0].address
+                        return
+                    state = f"the launchers so far bring {total} of {size} tasks"
+                    if time.monotonic() > deadline:
+                        raise LaunchError(f"after {timeout:g} s, {state}; start the others too")
+                    if state != reported:
+                        show("stderr", f"gangline: {state}; waiting for more\n")
+                        reported = state
+                    if not group.spares:
+                        time.sleep(_TICK)
+                        continue
+                except gangline.GroupAborted:
+                    pass  # a launcher has come or gone
+                group = group.rejoin()
+        finally:
+            group.close()
+
+    def _join(self, group: str, **settings: Any) -> "gangline.Group":
+        return gangline.join(
+            self._address, group=group, role="launcher", transport="tcp", **settings
+        )
+
+    def _close_ranks(self) -> "gangline.Group":
+        lost = len(self.offers) - len(self._present)
+        return self._join(
+            f"{self._name}.launchers{-lost or ''}",
+            job=self.offers[0].job_id,
+            size=len(self._present),
+            rank=self._present.index(self.machine),
+            join_timeout=self._patience,
+        )
+
+    def start(self, deliver: Callable[[Event], None]) -> None:
+        self._deliver = deliver
+        self._thread = threading.Thread(target=self._run, name="gangline-machines", daemon=True)
+        self._thread.start()
+
+    def publish(self, event: Event) -> None:
+        with self._lock:
+            if self._alone:
+                self._deliver(event)
+            else:
+                self._pending.append(event)
+
+    def _run(self) -> None:
+        message = "another launcher has ended"
+        try:
+            self._exchange_events()
+        except gangline.GroupAborted as error:
+            message = _lost_launcher(error)
+        except gangline.GanglineError as error:
+            message = (
+                f"the launchers lost touch, and could not meet again at the coordinator "
+                f"{self._address} within {self._patience:g} s: {error}"
+            )
+        finally:
+            self._group.close()
+            others = [machine for machine in self._present if machine != self.machine]
+            with self._lock:
+                self._alone = True
+                for event in (Broken(message), Lost(others, message), *self._pending):
+                    self._deliver(event)
+
+    def _exchange_events(self) -> None:
+        number = 0
+        last_round: dict[int, list[Event]] = {}
+        while True:
+            leaving = self._leaving.wait(_TICK)
+            with self._lock:
+                ours = _Post(self.machine, number, self._pending.copy(), leaving, last_round)
+            try:
+                posts = _exchange(self._group, ours)
+            except gangline.GroupAborted as error:
+                self._regroup(error)
+                continue
+            ahead = max(posts, key=lambda post: post.round)
+            level = all(post.round == number for post in posts)
+            if level or ahead.round > number:
+                last_round = {p.machine: p.events for p in posts} if level else ahead.last_round
+                number += 1
+                with self._lock:
+                    del self._pending[: len(last_round[self.machine])]
+                for event in itertools.chain(*last_round.values()):
+                    self._deliver(event)
+            if level and any(post.leaving for post in posts):
+                return
+
+    def _regroup(self, error: "gangline.GroupAborted") -> None:
+        """Meets again after the coordinator's restart or, in an elastic job, a machine's loss."""
+        if error.reason != "coordinator":
+            if not self._elastic or error.rank in (None, self._group.rank):
+                raise error
+            lost = self._present.pop(error.rank or 0)
+            self.publish(Lost([lost], _lost_launcher(error)))
+            show("stderr", f"gangline: {_lost_launcher(error)}\n")
+        self._group.close()
+        self._group = self._close_ranks()
+
+
+def _exchange(group: "gangline.Group", value: Any) -> list[Any]:
+    values = group.exchange(msgspec.msgpack.encode(value))
+    return [msgspec.msgpack.decode(other, type=type(value)) for other in values]
+
+
+def _count(offers: list[Offer], size: int) -> int:
+    """The members that these launchers bring, provided that they can make one job."""
+    for flag in offers[0].flags:
+        if len(values := {offer.flags.get(flag) for offer in offers}) > 1:
+            listed = " and ".join(sorted("none" if v is None else f"{v:g}" for v in values))
+            raise LaunchError(f"the launchers disagree on {flag}: {listed}. Give all the same")
+    counts = [offer.members for offer in offers]
+    if sum(counts) > size:
+        brought = " + ".join(map(str, counts))
+        raise LaunchError(f"the launchers bring {brought} tasks, which is more than --size {size}")
+    return sum(counts)
+
+
+def _lost_launcher(error: "gangline.GroupAborted") -> str:
+    return f"a launcher is lost: among the launchers, {str(error).splitlines()[0]}"

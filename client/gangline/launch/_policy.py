@@ -1,0 +1,245 @@
+"""What to restart, and when the job ends.
+
+Events go in and actions come out, with no I/O and no clock. So the launchers of several machines,
+which see the same events in the same order, come to the same decisions.
+
+A *gang* is all the tasks of one group. A *holder* is a process that has been a member of an elastic
+gang, and so may hold its state. When a task fails, the first row that applies decides:
+
+    the gang's work had finished                       the job fails
+    elastic, a holder lives, restarts left             replace that process alone
+    elastic, a holder lives, `min_size` are running    carry on without it
+    restarts left                                      stop the gang, then start all of it again
+    otherwise                                          the job fails
+"""
+
+import collections
+import signal
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gangline.launch._events import (
+    Action,
+    Broken,
+    Event,
+    Exited,
+    Interrupted,
+    Lost,
+    Seen,
+    Start,
+    Stop,
+)
+from gangline.launch._job import Job, Task
+
+MAX_BACKOFF = 5.0
+_FIRST_BACKOFF = 0.1
+_STABLE_RUN = 60.0  # seconds; a failure after so long is no crash loop
+_LAST_WORDS = 1.0  # seconds for the task at fault to print its error and choose its exit status
+
+Response = Literal["replace", "carry on", "restart", "fail"]
+
+
+def backoff(restarts: int, ran: float, longest: float = MAX_BACKOFF) -> float:
+    """Seconds to pause after `restarts` earlier restarts and a run of `ran` seconds."""
+    doublings = 0 if ran >= _STABLE_RUN else min(restarts, 30)
+    return min(_FIRST_BACKOFF * 2.0**doublings, longest)
+
+
+def respond(
+    *, may_restart: bool, finished: bool, holders: int, running: int, min_size: int | None
+) -> Response:
+    """The table above. `holders` and `running` count the tasks that remain."""
+    if finished:
+        return "fail"
+    if min_size is not None and holders:
+        if may_restart:
+            return "replace"
+        if running >= min_size:
+            return "carry on"
+    return "restart" if may_restart else "fail"
+
+
+@dataclass
+class Failure:
+    culprit: Task
+    attempt: int
+    exit: Exited  # the culprit's own if it failed by itself; else that of the first task to fail
+    response: Response
+    restarts: int  # how many the culprit's role has had, with this one
+    state_lost: bool = False  # an elastic gang's last holder is gone
+
+
+@dataclass
+class _Gang:
+    attempt: int = 0
+    running: set[Task] = field(default_factory=set)  # also those whose start is delayed
+    succeeded: set[Task] = field(default_factory=set)
+    holders: set[Task] = field(default_factory=set)
+    waiting: set[Task] = field(default_factory=set)  # known to have had no place in a generation
+    unproven: set[Task] = field(default_factory=set)  # replacements not yet seen as members
+    stopping: set[Task] = field(default_factory=set)
+    restart_delay: float | None = None  # set while the gang stops in order to restart
+    failure: Failure | None = None  # why it stops
+
+
+class Policy:
+    """The job has ended once `ending` is set and `over` is true."""
+
+    def __init__(self, job: Job, max_backoff: float = MAX_BACKOFF) -> None:
+        self.job = job
+        self.failures: list[Failure] = []
+        self.ending: Literal["success"] | Failure | Interrupted | Broken | None = None
+        self._max_backoff = max_backoff
+        self._gangs = {group: _Gang() for group in job.groups}
+        self._restarts: collections.Counter[str] = collections.Counter()  # by role
+        self._lost: set[int] = set()
+
+    @property
+    def over(self) -> bool:
+        return self.ending is not None and not any(gang.running for gang in self._gangs.values())
+
+    def attempt(self, group: str) -> int:
+        return self._gangs[group].attempt
+
+    def begin(self) -> list[Action]:
+        return [action for group in self._gangs for action in self._start(group, 0, 0.0)]
+
+    def handle(self, event: Event) -> list[Action]:
+        actions: list[Action] = []
+        match event:
+            case Exited():
+                actions = self._exited(self.job.tasks[event.task], event)
+            case Seen():
+                self._seen(event)
+            case Lost():
+                self._lose(event)
+            case Interrupted() | Broken():
+                self.ending = self.ending or event
+        for group in self._gangs:
+            actions += self._advance(group)
+        if not self.ending and not any(gang.running for gang in self._gangs.values()):
+            self.ending = "success"
+        return actions
+
+    def _exited(self, task: Task, event: Exited) -> list[Action]:
+        gang = self._gangs[task.group]
+        expected = task in gang.stopping
+        for tasks in (gang.running, gang.holders, gang.waiting, gang.unproven, gang.stopping):
+            tasks.discard(task)
+        if expected:
+            if gang.failure and gang.failure.culprit == task and event.status and not event.stopped:
+                gang.failure.exit = event
+        elif event.status == 0:
+            self._succeeded(task)
+        elif not self._excused(task, event):
+            return self._failed(task, event)
+        return []
+
+    def _succeeded(self, task: Task) -> None:
+        gang = self._gangs[task.group]
+        gang.succeeded.add(task)
+        replicas = {other for other in self.job.tasks if other.role == task.role}
+        if self.job.roles[task.role].dominant and replicas <= gang.succeeded:
+            self.ending = "success"
+
+    def _excused(self, task: Task, event: Exited) -> bool:
+        """A task that fails only because a dominant role has left awaits that role's outcome."""
+        culprit = self._culprit(task, event)
+        left = event.verdict is not None and event.verdict.reason == "left"
+        roles = self.job.roles
+        return left and roles[culprit.role].dominant and not roles[task.role].dominant
+
+    def _culprit(self, task: Task, event: Exited) -> Task:
+        """The first task to exit is often a bystander, so the coordinator's verdict comes first."""
+        if self.job.min_size is not None or event.verdict is None:
+            return task  # in an elastic gang, ranks move and bystanders carry on
+        ranks = {other.rank: other for other in self.job.gang(task.group)}
+        return ranks.get(event.verdict.rank, task)
+
+    def _failed(self, task: Task, event: Exited) -> list[Action]:
+        gang, culprit = self._gangs[task.group], self._culprit(task, event)
+        if not gang.holders:  # replacements that came too late for the state were no restarts
+            self._restarts[culprit.role] -= len(gang.unproven)
+        elastic = self.job.min_size is not None
+        response = respond(
+            may_restart=self._may_restart(culprit.role) and bool(gang.holders or not self._lost),
+            finished=elastic and (event.job_finished or bool(gang.succeeded)),
+            holders=len(gang.holders),
+            running=len(gang.running),
+            min_size=self.job.min_size,
+        )
+        delay = self._spend(culprit.role, event.ran) if response in ("replace", "restart") else 0.0
+        failure = Failure(culprit, gang.attempt, event, response, self._restarts[culprit.role])
+        failure.state_lost = elastic and not gang.holders and not gang.succeeded
+        self.failures.append(failure)
+        if response == "replace":
+            for tasks in (gang.running, gang.waiting, gang.unproven):
+                tasks.add(task)
+            return [Start(task, gang.attempt, delay, replacement=True)]
+        if response == "restart":
+            gang.failure, gang.restart_delay = failure, delay
+        elif response == "fail":
+            gang.failure = self.ending = failure
+        return []
+
+    def _may_restart(self, role: str) -> bool:
+        limit = self.job.roles[role].restart_limit
+        return limit is None or self._restarts[role] < limit
+
+    def _spend(self, role: str, ran: float) -> float:
+        """Counts a restart, and returns the pause before it."""
+        self._restarts[role] += 1
+        return backoff(self._restarts[role] - 1, ran, self._max_backoff)
+
+    def _seen(self, event: Seen) -> None:
+        [gang] = self._gangs.values()  # an elastic job has one gang
+        if event.attempt == gang.attempt:
+            members = {self.job.tasks[task] for task in event.members} & gang.running
+            spares = {self.job.tasks[task] for task in event.spares} & gang.running
+            gang.holders = (gang.holders | members) - spares
+            gang.waiting = (gang.waiting | spares) - members
+            gang.unproven -= members
+
+    def _lose(self, event: Lost) -> None:
+        self._lost.update(event.machines)
+        for gang in self._gangs.values():
+            gang.running = {task for task in gang.running if task.machine not in self._lost}
+            gang.holders &= gang.running
+            enough = self.job.min_size is not None and len(gang.running) >= self.job.min_size
+            if not (enough and gang.holders and gang.restart_delay is None):
+                self.ending = self.ending or Broken(event.message)
+
+    def _advance(self, group: str) -> list[Action]:
+        """Does what the gang's state calls for, whichever event led to it."""
+        gang = self._gangs[group]
+        if self.ending or (gang.restart_delay is not None and gang.running):
+            return self._stop(gang, gang.running)
+        if gang.restart_delay is not None:
+            return self._start(group, gang.attempt + 1, gang.restart_delay)
+        if gang.running:  # spares that are left over at the end have nothing to wait for
+            done = gang.succeeded and not gang.holders
+            return self._stop(gang, gang.waiting) if done else []
+        for task in self.job.gang(group):
+            if self.job.roles[task.role].restart == "always" and self._may_restart(task.role):
+                return self._start(group, gang.attempt + 1, self._spend(task.role, 0.0))
+        return []
+
+    def _start(self, group: str, attempt: int, delay: float) -> list[Action]:
+        tasks = self.job.gang(group)
+        members = {task for task in tasks if task.rank is not None}
+        self._gangs[group] = _Gang(
+            attempt, running=set(tasks), holders=members, waiting=set(tasks) - members
+        )
+        return [Start(task, attempt, delay) for task in tasks]
+
+    def _stop(self, gang: _Gang, tasks: set[Task]) -> list[Action]:
+        fresh = tasks - gang.stopping
+        gang.stopping |= fresh
+        interrupted = isinstance(self.ending, Interrupted) and self.ending.signal == signal.SIGINT
+        number = signal.SIGINT if interrupted else signal.SIGTERM
+        culprit = gang.failure.culprit if gang.failure else None
+        return [
+            Stop(task, number, _LAST_WORDS if task == culprit else 0.0)
+            for task in self.job.tasks
+            if task in fresh
+        ]

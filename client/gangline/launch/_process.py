@@ -1,0 +1,74 @@
+"""A child process that takes all its descendants with it, and dies with this process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+from gangline.launch import _keeper
+
+
+class Process:
+    """A command under its keeper. `pid` is the keeper's, which is the command's session id."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        cpus: Sequence[str] = (),
+        output: int | IO[bytes] = subprocess.PIPE,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        keeper = [sys.executable, "-I", "-S", _keeper.__file__, str(os.getpid()), ",".join(cpus)]
+        self._popen = subprocess.Popen(
+            [*keeper, *command],
+            env=env,
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
+        self.pid = self._popen.pid
+        self.stdout, self.stderr = self._popen.stdout, self._popen.stderr
+
+    def poll(self) -> int | None:
+        return self._popen.poll()
+
+    def wait(self) -> int:
+        """Returns the command's exit code, or the negative of the signal that killed it."""
+        if self._popen.returncode is None:
+            self._popen.wait()
+            self._signal_group(signal.SIGKILL)  # somebody may have killed the keeper itself
+        return self._popen.returncode
+
+    def ask_to_stop(self, number: int) -> None:
+        """Sends a signal to the command's process group, and wakes it if it is frozen."""
+        if self._popen.returncode is None:
+            self._signal_group(number)
+            self._signal_group(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._popen.send_signal(_keeper.KILL_ALL)
+        self._popen.send_signal(signal.SIGCONT)
+
+    def _signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def shell_status(status: int) -> int:
+    """The exit code that a shell gives to a command that ended so."""
+    return status if status >= 0 else 128 - status

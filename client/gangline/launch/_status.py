@@ -1,0 +1,87 @@
+"""What the coordinator knows about one group."""
+
+import os
+import socket
+from collections.abc import Sequence
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+
+import gangline
+from gangline_coord.protocol.messages import DEFAULT_PORT
+from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, Status
+
+_TIMEOUT = 2.0
+_RECENT = 10.0  # seconds; an older pid may be another process's by now
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """Why a generation ended."""
+
+    reason: str
+    message: str
+    detail: str = ""
+    rank: int | None = None
+    generation: int = 0
+
+    def error(self) -> "gangline.GroupAborted":
+        kinds = {"mismatch": gangline.CallMismatch, "timeout": gangline.CallTimeout}
+        return kinds.get(self.reason, gangline.GroupAborted)(**msgspec.structs.asdict(self))
+
+
+class GroupView(msgspec.Struct, frozen=True):
+    """The pids are those on this host."""
+
+    verdict: Verdict | None = None  # on the last generation to end, if that failed
+    finished: bool = False
+    members: Sequence[int] = ()
+    spares: Sequence[int] = ()
+    frozen: Sequence[int] = ()  # expelled for their silence, and not back since
+
+
+def split_address(address: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or parts.path or parts.username or " " in address:
+        raise ValueError("it must be HOST or HOST:PORT")
+    return parts.hostname, parts.port or DEFAULT_PORT
+
+
+def read_group(address: str, token: str | None, group: str, job: str | None) -> GroupView:
+    """Raises `PermissionError` for a wrong token, and `OSError` if no coordinator answers."""
+    import http.client  # slow to import, and of no use to most jobs
+
+    connection = http.client.HTTPConnection(*split_address(address), timeout=_TIMEOUT)
+    headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
+    try:
+        connection.request("GET", f"{STATUS_PATH}?{urlencode({'group': group})}", headers=headers)
+        response = connection.getresponse()
+        if response.status == http.client.UNAUTHORIZED:
+            raise PermissionError(response.read(300).decode(errors="replace"))
+        groups = msgspec.json.decode(response.read(), type=Status).groups
+    except (http.client.HTTPException, msgspec.DecodeError) as error:
+        raise OSError("what answers there is not a Gangline coordinator") from error
+    finally:
+        connection.close()
+    return _view(groups[0], job) if groups else GroupView()
+
+
+def _view(group: GroupStatus, job: str | None) -> GroupView:
+    host = os.environ.get("GANGLINE_HOST") or socket.gethostname()
+    ours = job in (None, group.job)
+    history = [past for past in group.history if job in (None, past.job)]
+    here = [member for member in group.members if ours and member.host == host]
+    verdict = None
+    if history and (last := history[-1]).reason not in ("closed", "resize"):
+        verdict = Verdict(last.reason, last.message, last.detail, last.rank, last.generation)
+    silent = {
+        past.pid
+        for past in history
+        if past.reason == "unresponsive" and past.pid and past.host == host and past.ago < _RECENT
+    }
+    return GroupView(
+        verdict,
+        finished=ours and group.state == "finished",
+        members=[m.pid for m in here if m.rank is not None or m.state == "rejoining"],
+        spares=[m.pid for m in here if m.state == "spare"],
+        frozen=sorted(silent - {member.pid for member in here}),
+    )

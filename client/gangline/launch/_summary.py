@@ -1,0 +1,92 @@
+"""What the launcher says about failures, and the status that it exits with."""
+
+import re
+import signal
+
+from gangline.launch._events import Broken, Interrupted
+from gangline.launch._job import Job
+from gangline.launch._policy import Failure, Policy
+from gangline.launch._process import describe_status, shell_status
+
+_CASCADE = 5.0  # seconds within which one failure counts as the result of the one before
+_LISTED = 20
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def describe_failure(job: Job, failure: Failure) -> str:
+    limit = job.roles[failure.culprit.role].restart_limit
+    count = f"{failure.restarts}" if limit is None else f"{failure.restarts} of {limit}"
+    response = {
+        "replace": f"; replacing it (restart {count})",
+        "carry on": "; no restarts are left, so the others carry on without it",
+        "restart": f"; restarting the {'whole ' if job.min_size else ''}gang (restart {count})",
+        "fail": "; no restarts are left" if failure.restarts == limit != 0 else "",
+    }[failure.response]
+    if failure.state_lost:
+        response = "; no process that held the state is left" + response
+    return _plain(_headline(job, failure)) + response
+
+
+def summarise(policy: Policy) -> tuple[str, int]:
+    """The closing words, with the first cause last, and the exit status."""
+    job, failures, ending = policy.job, policy.failures, policy.ending
+    lines = []
+    if len(failures) > 1 or (failures and failures[0] is not ending):
+        lines.append(f"gangline: {len(failures)} failure{'s' * (len(failures) > 1)} in this job:")
+        if len(failures) > _LISTED:
+            lines.append(f"  ... the last {_LISTED}:")
+        for failure in failures[-_LISTED:]:
+            place = f"attempt {failure.attempt}, at {failure.exit.at:.1f} s"
+            lines.append(f"  {place}: {describe_failure(job, failure)}")
+    match ending:
+        case Interrupted(number):
+            status = shell_status(-number)
+            lines.append(f"gangline: the job was stopped by {signal.Signals(number).name}")
+        case Broken(message):
+            status = 1
+            lines.append(f"gangline: the job failed: {_plain(message)}")
+        case Failure():
+            cause = _first_cause(failures)
+            status = shell_status(cause.exit.status)
+            lines.append(f"gangline: the job failed; first cause: {_plain(_headline(job, cause))}")
+            lines += [f"  {line}" for line in _plain(_detail(job, cause)).splitlines()]
+        case _:
+            status = 0
+            lines += ["gangline: the job succeeded"] if failures else []
+    return "".join(f"{line}\n" for line in lines), status
+
+
+def _first_cause(failures: list[Failure]) -> Failure:
+    """The last failure, or the one that set off the cascade that it ends."""
+    cause = failures[-1]
+    for earlier in reversed(failures[:-1]):
+        same_gang = (earlier.culprit.group, earlier.attempt) == (cause.culprit.group, cause.attempt)
+        if not same_gang or cause.exit.at - earlier.exit.at > _CASCADE:
+            break
+        cause = earlier
+    return cause
+
+
+def _headline(job: Job, failure: Failure) -> str:
+    verdict = failure.exit.verdict
+    if verdict and job.tasks[failure.exit.task] != failure.culprit:
+        message = verdict.message.partition("\n")[0]
+        return message if failure.culprit.name.isdigit() else f"{failure.culprit}: {message}"
+    if verdict and job.min_size is None and verdict.reason in ("mismatch", "timeout", "link"):
+        return verdict.message.partition("\n")[0]
+    return f"{failure.culprit} {describe_status(failure.exit.status)}"
+
+
+def _detail(job: Job, failure: Failure) -> str:
+    verdict = failure.exit.verdict if job.min_size is None else None
+    if verdict and verdict.detail:
+        return verdict.detail
+    if job.tasks[failure.exit.task] != failure.culprit:
+        return ""  # a bystander's stderr says nothing new
+    stderr = failure.exit.stderr
+    start = stderr.rfind("Traceback (most recent call last):")
+    return stderr[start:] if start >= 0 else "\n".join(stderr.splitlines()[-10:])
+
+
+def _plain(text: str) -> str:
+    return _CONTROL.sub("", text)
