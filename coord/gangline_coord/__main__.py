@@ -9,10 +9,10 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import uvloop
 
+from .protocol.access import read_token
 from .protocol.messages import DEFAULT_PORT
 from .server import logs, serve
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m gangline
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     try:
-        uvloop.run(_run(options, _token(options.token_file)))
+        uvloop.run(_run(options, read_token(options.token_file)))
     except ValueError as error:
         sys.exit(f"{prog}: {error}")
     except OSError as error:
@@ -43,18 +43,6 @@ async def _run(options: argparse.Namespace, token: str | None) -> None:
     async with serve(options.host, options.port, token=token, insecure=options.insecure) as address:
         print(f"listening on {address}", flush=True)
         await stop.wait()
-
-
-def _token(file: str | None) -> str | None:
-    if file is None:
-        return os.environ.get("GANGLINE_TOKEN", "").strip() or None
-    try:
-        token = Path(file).read_text("utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read the token file {file} as UTF-8 text: {error}") from None
-    if not token:
-        raise ValueError(f"the token file {file} is empty")
-    return token
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:

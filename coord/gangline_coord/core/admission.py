@@ -1,8 +1,7 @@
 """Whether a joiner fits its group. A refusal changes nothing for those who are already there."""
 
-import ipaddress
-
 from ..protocol import limits
+from ..protocol.access import is_loopback
 from ..protocol.messages import Finished, Join, Task
 from . import forming, wording
 from .model import Group, Member, Terms, Ticket, process
@@ -156,7 +155,7 @@ def _check_reach(world: World, group: Group, terms: Terms, task: Task) -> None:
     """Keeps members that offer a loopback address apart from members on other machines."""
     kernel = task.contact.machine.partition("/")[0]
     if len(terms.kernels) > (kernel in terms.kernels):
-        if _is_loopback(task):
+        if is_loopback(task.contact.address):
             raise Refusal(_unreachable(task))
         if terms.loopback and (group.generation or group.awaited):
             raise Refusal(
@@ -166,20 +165,13 @@ def _check_reach(world: World, group: Group, terms: Terms, task: Task) -> None:
             )
         if terms.loopback:
             for ticket in list(group.waiting.values()):
-                if _is_loopback(ticket.join.task):
+                if is_loopback(ticket.join.task.contact.address):
                     group.last_refusal = _unreachable(ticket.join.task)
                     forming.refuse(world, group, ticket, group.last_refusal)
             terms.loopback = False
     if len(terms.kernels) < 2:  # enough to know that the group spans machines
         terms.kernels.add(kernel)
-    terms.loopback |= _is_loopback(task)
-
-
-def _is_loopback(task: Task) -> bool:
-    try:
-        return ipaddress.ip_address(task.contact.address).is_loopback
-    except ValueError:
-        return task.contact.address == "localhost"
+    terms.loopback |= is_loopback(task.contact.address)
 
 
 def _unreachable(task: Task) -> str:

@@ -112,7 +112,7 @@ class Coordinator:
                 gpus = message.gpus
                 if len(gpus) > limits.MAX_DEVICES or any(len(n) > limits.MAX_NAME for n in gpus):
                     raise ProtocolError("a usage report has too many devices, or too long a name")
-                member.gpus = gpus
+                member.gpus = {name: share for name, share in gpus.items() if 0 <= share <= 1}
             case Hello():
                 raise ProtocolError("a member said Hello twice")
 
@@ -138,7 +138,7 @@ class Coordinator:
             world.send([member.id], Refused(str(refusal)))
             if group:
                 group.last_refusal = f"{wording.joiner(join.task)} was told: {refusal}"
-            world.note("refused", group and group.name, str(refusal))
+            world.note("refused", group.name if group else None, str(refusal))
         if member.group and member in member.group.awaited:
             forming.set_aside(member.group, member)
             forming.consider(world, member.group)
@@ -164,7 +164,7 @@ class Coordinator:
 
     def _expel(self, member: Member, why: str) -> None:
         self._world.send([member.id], Refused(f"the coordinator closed the connection: {why}"))
-        self._world.note("refused", member.group and member.group.name, why)
+        self._world.note("refused", member.group.name if member.group else None, why)
         self._drop(member, f"was disconnected by the coordinator: {why}")
 
     def _drop(

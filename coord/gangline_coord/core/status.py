@@ -1,11 +1,24 @@
 """Describes a group for people. Changes nothing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from ..protocol.messages import WORLD, Task
 from ..protocol.status import GroupStatus, MemberStatus, PastGeneration, WaitStatus
 from . import forming, stalls, wording
 from .model import Generation, Group, Member, Record, Seat
+
+LONG_WAIT = 10.0  # seconds
+
+
+def describe_all(groups: Iterable[Group], now: float) -> list[GroupStatus]:
+    """Describes groups, with those most likely to need a look first."""
+
+    def urgency(group: GroupStatus) -> tuple[int, str]:
+        stuck = any(wait.missing and wait.seconds >= LONG_WAIT for wait in group.waits)
+        order = ("forming", "running", "ended", "finished")
+        return -1 if stuck else order.index(group.state), group.name
+
+    return sorted((describe(group, now) for group in groups), key=urgency)
 
 
 def describe(group: Group, now: float) -> GroupStatus:

@@ -7,8 +7,8 @@ A member holds two WebSocket connections, each message one msgpack value in a bi
 
 A *lane* is a sequence of calls with numbers of its own, counted from 1: the whole group (lane
 `WORLD`), a subgroup, or the messages from one member to another. Members choose the ids of the
-other lanes. Ranks are always those of the whole group. `generation_id` names one generation, at random,
-and a message about any other generation is ignored.
+other lanes. Ranks are always those of the whole group. `generation_id` names one generation,
+at random, and a message about any other generation is ignored.
 """
 
 from typing import Annotated, Literal
@@ -207,9 +207,7 @@ class Flow(Struct, frozen=True, array_like=True):
     peer: Count
     sent: Count
     received: Count
-    wants: (
-        Count  # a sleeping call waits: 1 for bytes from the peer, 2 for room to send, 3 for either
-    )
+    wants: Count  # a sleeping call waits: 1 for the peer's bytes, 2 for room to send, 3 for either
 
 
 class Position(Struct, frozen=True, array_like=True):

@@ -5,18 +5,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..core.status import describe
+from ..protocol.access import check_token, is_loopback
 from ..protocol.messages import CONTROL_PATH, DEFAULT_PORT, PULSE_PATH
-from ..protocol.status import STATUS_PATH, Status
-from . import sockets
-from .door import Door, is_loopback
+from ..protocol.status import STATUS_PATH
+from . import sockets, views
+from .door import Door
 from .hub import Hub
-
-_OPEN_PATHS = ("/healthz",)
 
 
 @asynccontextmanager
@@ -31,8 +28,7 @@ async def serve(
 
     Port 0 picks a free port. Listening beyond loopback needs a `token`, or `insecure=True`.
     """
-    if token and not (token.isascii() and token.isprintable() and token == token.strip()):
-        raise ValueError("the token must be printable ASCII on one line, with no space at its ends")
+    check_token(token)
     if not (token or insecure or is_loopback(host)):
         raise ValueError(
             f"listening on {host or 'every address'} lets other machines in, so it needs a token. "
@@ -69,25 +65,25 @@ def _application(hub: Hub, door: Door) -> web.Application:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         door.check_origin(request)
-        if request.path not in _OPEN_PATHS:
-            door.check_token(request)
+        try:
+            if request.path != "/healthz":
+                door.check_token(request)
+        except web.HTTPUnauthorized as refusal:
+            if request.path != "/":
+                raise
+            response = await views.page(request)  # which asks for the token
+            response.set_status(refusal.status)
+            response.headers["WWW-Authenticate"] = refusal.headers["WWW-Authenticate"]
+            return response
         if request.path == CONTROL_PATH:
             door.check_room()
         return await handler(request)
 
-    async def healthz(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def status(request: web.Request) -> web.Response:
-        name = request.query.get("group")
-        groups = [group for group in hub.core.groups.values() if name in (None, group.name)]
-        now = hub.clock.now()
-        body = msgspec.json.encode(Status([describe(group, now) for group in groups]))
-        return web.Response(body=body, content_type="application/json")
-
     app = web.Application(middlewares=[guard])
     app.router.add_get(CONTROL_PATH, partial(sockets.control, hub, door))
     app.router.add_get(PULSE_PATH, partial(sockets.pulse, hub, door))
-    app.router.add_get(STATUS_PATH, status)
-    app.router.add_get("/healthz", healthz)
+    app.router.add_get(STATUS_PATH, partial(views.status, hub))
+    app.router.add_get("/metrics", partial(views.metrics, hub))
+    app.router.add_get("/healthz", views.healthz)
+    app.router.add_get("/", views.page)
     return app

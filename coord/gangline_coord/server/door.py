@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-import ipaddress
+import re
 import resource
 from collections.abc import Callable
 from typing import cast
@@ -10,17 +10,11 @@ from typing import cast
 from aiohttp import web
 
 from ..protocol import limits
+from ..protocol.access import is_loopback
 from .hub import Clock
 
 STAY = 30.0  # seconds that a connection may stay open without joining a group
 _RESERVED_DESCRIPTORS = 64
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Door:
@@ -38,8 +32,8 @@ class Door:
             raise web.HTTPForbidden(text="Requests from another web origin are refused.")
         # A site can also point its own name at 127.0.0.1. Only browsers are open to that trick.
         browser = origin is not None or request.headers.get("User-Agent", "").startswith("Mozilla")
-        name = request.host.rpartition(":")[0] or request.host
-        if browser and self._loopback and not self._expected and not is_loopback(name.strip("[]")):
+        name = re.sub(r":\d+$", "", request.host).strip("[]")
+        if browser and self._loopback and not self._expected and not is_loopback(name):
             raise web.HTTPForbidden(text="Open this coordinator as localhost, or give it a token.")
 
     def check_token(self, request: web.BaseRequest) -> None:
@@ -101,7 +95,7 @@ class Door:
                 super().connection_lost(exc)
 
         loop = asyncio.get_running_loop()
-        return lambda: Handler(server, loop=loop, access_log=None)
+        return lambda: Handler(server, loop=loop, access_log=None)  # type: ignore[arg-type]
 
 
 def _bytes(text: str) -> bytes:

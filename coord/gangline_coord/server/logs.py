@@ -1,4 +1,4 @@
-"""Log lines for a coordinator that runs as a program. Each event is one line, whatever it quotes."""
+"""The log of a coordinator that runs as a program. An event is one line, whatever it quotes."""
 
 import json
 import logging

@@ -1,0 +1,32 @@
+"""Tokens and loopback addresses: what decides who can reach a coordinator or a member."""
+
+import ipaddress
+import os
+from pathlib import Path
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def read_token(file: str | Path | None) -> str | None:
+    """The token in `file`, or else in GANGLINE_TOKEN. Raises ValueError for one of no use."""
+    if file is None:
+        token = os.environ.get("GANGLINE_TOKEN", "").strip() or None
+    else:
+        try:
+            token = Path(file).read_text("utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"cannot read the token file {file} as UTF-8 text: {error}") from None
+        if not token:
+            raise ValueError(f"the token file {file} is empty")
+    check_token(token)
+    return token
+
+
+def check_token(token: str | None) -> None:
+    if token and not (token.isascii() and token.isprintable() and token == token.strip()):
+        raise ValueError("the token must be printable ASCII on one line, with no space at its ends")

@@ -1,0 +1,51 @@
+"""`/metrics`, made from the status at each scrape, so that a forgotten group leaves no series."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ..protocol.status import GroupStatus
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+@dataclass(eq=False)
+class _Snapshot(Collector):
+    groups: list[GroupStatus]
+    events: Mapping[str, int]
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"gangline_{name}", text, labels=labels)
+
+        groups = gauge("groups", "Groups in each state.", "state")
+        members = gauge("members", "A group's members in each state.", "group", "state")
+        generation = gauge("generation", "The number of the live generation.", "group")
+        epoch = gauge("epoch", "Barriers that the live generation has passed.", "group")
+        wait = gauge("longest_wait_seconds", "The age of the oldest unfinished call.", "group")
+        for state, count in Counter(group.state for group in self.groups).items():
+            groups.add_metric([state], count)
+        for group in self.groups:
+            for member_state, count in Counter(row.state for row in group.members).items():
+                members.add_metric([group.name, member_state], count)
+            if group.generation is not None:
+                generation.add_metric([group.name], group.generation)
+                epoch.add_metric([group.name], group.epoch)
+                wait.add_metric([group.name], group.waits[0].seconds if group.waits else 0)
+
+        text = "Generations formed, generations ended by each reason, and refusals."
+        events = CounterMetricFamily("gangline_events", text, labels=["event"])
+        for event, count in self.events.items():
+            events.add_metric([event], count)
+        yield from (groups, members, generation, epoch, wait, events)
+
+
+def render(groups: list[GroupStatus], events: Mapping[str, int]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Snapshot(groups, events))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
