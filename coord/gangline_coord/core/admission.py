@@ -69,7 +69,8 @@ def admit(world: World, group: Group, member: Member, join: Join) -> None:
     _check_room(group, spare)
     size, min_size = _agree(group, terms, join)
     _check_rank(group, terms, member, join, size)
-    _check_reach(world, group, terms, join.task)
+    if not world.public:  # or else peers find a loopback member at the coordinator's address
+        _check_reach(world, group, terms, join.task)
 
     group.terms = terms
     terms.size, terms.min_size = size, min_size
@@ -103,7 +104,12 @@ def _ticket(world: World, group: Group, member: Member, join: Join, spare: bool)
         rank = None  # the group has moved on without it
     if not group.generation and not member.seat and (rank is not None or join.waited):
         group.reconnecting = True
-        group.last_size = group.last_size or join.previous_size
+    if rank is not None and number > group.next_number:
+        # It comes from a generation that this coordinator never saw, which outdates all others.
+        group.next_number, group.last_size = number, join.previous_size
+        for other in group.waiting.values():
+            other.previous_rank = None
+        group.returning.clear()
     return Ticket(member, join, world.now, spare, number, rank)
 
 

@@ -32,10 +32,10 @@ FORGET = 600.0  # how long an unused group stays in the status
 class Coordinator:
     """Members are known by ids that the caller chooses. Events for unknown ids are ignored."""
 
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, public: bool = False) -> None:
         self.members: dict[int, Member] = {}
         self.groups: dict[str, Group] = {}
-        self._world = World(random)
+        self._world = World(random, public)
 
     def connect(self, now: float, member_id: int, hello: Hello) -> list[Effect]:
         world = self._begin(now)

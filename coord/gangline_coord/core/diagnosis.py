@@ -143,8 +143,10 @@ def take_report(world: World, seat: Seat, report: Report) -> None:
 
 def _judge_timeout(world: World, seat: Seat, report: Report, message: str) -> None:
     generation = seat.generation
-    ranks = set(report.members or range(len(generation.seats))) - {seat.rank}
-    late, on_device = stalls.holding_up(generation, report.lane, report.call, ranks | {seat.rank})
+    if ending.end_if_past_leaver(world, seat, report.lane, report.call):
+        return
+    ranks = set(report.members or range(len(generation.seats)))
+    late, on_device = stalls.holding_up(generation, report.lane, report.call, ranks)
     late.discard(seat.rank)
     call = wording.call(report.lane, report.call)
     if late:

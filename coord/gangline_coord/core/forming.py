@@ -6,7 +6,7 @@ With no generation alive, the first rule that applies decides:
     fewer than `min_size` are ready                      wait for more
     a survivor is among those ready                      form now
     members are coming back to a coordinator they lost   form when all are back, or after RETURN
-    `size` are ready                                     form now
+    `size` are ready, with no spare in another's place   form now
     otherwise                                            form SETTLE after the last arrival
 
 A joiner's timeout ends a wait: with a generation if one is possible, or else with a refusal.
@@ -36,7 +36,7 @@ def forms_at(group: Group) -> float:
     if group.reconnecting:
         all_back = len(group.returning) >= (group.last_size or group.terms.size or math.inf)
         return -math.inf if all_back else group.last_arrival + RETURN
-    full = len(group.ready) >= (group.terms.size or math.inf)
+    full = len(group.regulars or group.ready) >= (group.terms.size or math.inf)
     return -math.inf if full else group.last_arrival + SETTLE
 
 
@@ -86,6 +86,8 @@ def enqueue(world: World, group: Group, ticket: Ticket) -> None:
 
 def make_ready(world: World, group: Group, ticket: Ticket) -> None:
     group.ready[ticket.member] = ticket
+    if not ticket.stand_in:
+        group.regulars.add(ticket.member)
     if ticket.previous_rank is not None:
         group.returning.add(ticket.member)
     group.last_arrival = world.now
@@ -96,6 +98,7 @@ def set_aside(group: Group, member: Member) -> None:
     """Stops counting on a member."""
     group.ready.pop(member, None)
     group.awaited.pop(member, None)
+    group.regulars.discard(member)
     group.returning.discard(member)
     group.survivors.discard(member)
 
@@ -164,9 +167,9 @@ def consider(world: World, group: Group) -> None:
 
 
 def _choose(group: Group) -> list[Ticket]:
-    def priority(ticket: Ticket) -> tuple[bool, int, bool]:
-        recency = ticket.least_number if ticket.previous_rank is not None else -1
-        return ticket.member not in group.survivors, -recency, ticket.join.spare
+    def priority(ticket: Ticket) -> tuple[bool, ...]:
+        newcomer = ticket.member not in group.survivors
+        return newcomer, ticket.previous_rank is None, ticket.join.spare, ticket.stand_in
 
     tickets = list(group.ready.values())
     if group.candidates >= (group.terms.least or 1):

@@ -51,6 +51,10 @@ class Ticket:
     deadline_timer: Timer = NO_TIMER
     reminder_timer: Timer = NO_TIMER
 
+    @property
+    def stand_in(self) -> bool:
+        return self.join.spare and self.join.rank is None
+
 
 @dataclass(slots=True)
 class Progress:
@@ -162,6 +166,7 @@ class Group:
 
     waiting: dict[Member, Ticket] = field(default_factory=dict)
     ready: dict[Member, Ticket] = field(default_factory=dict)  # waiting, and not silent
+    regulars: set[Member] = field(default_factory=set)  # ready, and no mere stand-in
     returning: set[Member] = field(default_factory=set)  # ready, with a previous rank
     survivors: set[Member] = field(default_factory=set)  # ready, and had been awaited
     awaited: dict[Member, Seat] = field(default_factory=dict)  # survivors on their way

@@ -17,12 +17,7 @@ def assign(tickets: list[Ticket], size: int | None, last_size: int | None) -> li
         for ticket in tickets
         if (rank := ticket.join.rank) is not None and (size is None or rank < size)
     }
-    newest = max(t.least_number for t in tickets if t.previous_rank is not None or t is tickets[0])
-    previous = {
-        ticket: ticket.previous_rank
-        for ticket in tickets
-        if ticket.previous_rank is not None and ticket.least_number == newest
-    }
+    previous = {t: t.previous_rank for t in tickets if t.previous_rank is not None}
     wishes = previous | claims
     in_order = sorted(tickets, key=lambda ticket: wishes.get(ticket, math.inf))
     if any(rank >= count for rank in claims.values()):

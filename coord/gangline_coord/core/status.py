@@ -38,8 +38,13 @@ def describe(group: Group, now: float) -> GroupStatus:
     )
     if generation:
         status.members = [_seated(seat, now) for seat in generation.seats]
+        _mark_barriers(status.members, generation, now)
         status.waits = sorted(_waits(generation, now), key=lambda wait: -wait.seconds)
-        _mark_waits(status)
+        for wait in status.waits:
+            for rank in wait.missing:
+                status.members[rank].holds_up = True
+        if generation.finished:
+            status.state = "finished"
     elif not group.idle:
         status.state, status.why = "forming", forming.explain(group)
     else:
@@ -53,6 +58,8 @@ def describe(group: Group, now: float) -> GroupStatus:
     for member, ticket in group.waiting.items():
         row = _row(member, ticket.join.task, now)
         row.state, row.seconds = "spare" if generation else "joining", _age(now, ticket.since)
+        if ticket.previous_rank is not None:
+            row.state = "rejoining"
         status.members.append(row)
     return status
 
@@ -90,14 +97,13 @@ def _seated(seat: Seat, now: float) -> MemberStatus:
     return row
 
 
-def _mark_waits(status: GroupStatus) -> None:
-    for wait in status.waits:
-        for rank in wait.missing:
-            status.members[rank].holds_up = True
-        for rank in wait.waiting:
-            row = status.members[rank]
-            if row.state == "working":  # its Arrive is newer than its last beat
-                row.state, row.call, row.signature = "in call", wait.call, wait.signature
+def _mark_barriers(rows: list[MemberStatus], generation: Generation, now: float) -> None:
+    """An Arrive is newer than any beat."""
+    for barrier in generation.barriers.values():
+        for rank, since in barrier.arrived.items():
+            row = rows[rank]
+            row.state, row.seconds = "in call", _age(now, since)
+            row.call, row.signature = barrier.call.call, barrier.call.signature
 
 
 def _waits(generation: Generation, now: float) -> Iterator[WaitStatus]:

@@ -38,8 +38,9 @@ Effect = Send | Close | Note
 
 
 class World:
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, public: bool) -> None:
         self.random = random
+        self.public = public  # the coordinator listens beyond loopback
         self.now = 0.0
         self.effects: list[Effect] = []
         self._timers = itertools.count()

@@ -138,6 +138,7 @@ class Usage(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     key: str  # goes in `PULSE_HEADER`, to tie the pulse connection to this one
+    public: bool = False  # the coordinator listens beyond loopback, so the job may span hosts
 
 
 class Formed(Message, frozen=True):

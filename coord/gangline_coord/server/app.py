@@ -34,7 +34,7 @@ async def serve(
             f"listening on {host or 'every address'} lets other machines in, so it needs a token. "
             "Set GANGLINE_TOKEN or --token-file, or pass --insecure on a network that you trust"
         )
-    hub = Hub()
+    hub = Hub(public=not is_loopback(host))
     door = Door(hub.clock, token, is_loopback(host))
     runner = web.AppRunner(_application(hub, door), shutdown_timeout=1)
     await runner.setup()

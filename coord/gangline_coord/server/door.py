@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import cast
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ..protocol import limits
 from ..protocol.access import is_loopback
@@ -88,6 +89,11 @@ class Door:
                 door._outside[transport] = door._clock.now()
                 if len(door._outside) > limits.MAX_UNJOINED:
                     door._turn_away_oldest()
+
+            def log_exception(self, *args: object, **kwargs: object) -> None:
+                # The error for a request that cannot be parsed quotes it, token and all.
+                if not isinstance(kwargs.get("exc_info"), HttpProcessingError):
+                    super().log_exception(*args, **kwargs)
 
             def connection_lost(self, exc: BaseException | None) -> None:
                 door._transports.discard(self._tracked)

@@ -90,8 +90,9 @@ class Connections:
 
 
 class Hub:
-    def __init__(self) -> None:
-        self.core = Coordinator(SystemRandom())
+    def __init__(self, public: bool) -> None:
+        self.core = Coordinator(SystemRandom(), public)
+        self._public = public
         self.clock = Clock()
         self.events = Counter[str]()
         self._ids = itertools.count()
@@ -117,7 +118,7 @@ class Hub:
         connections = Connections(member, secrets.token_hex(16), control)
         self._connections[member] = self._without_pulse[connections.key] = connections
         self.apply(self.core.connect(self.clock.now(), member, hello))
-        control.write(frame(codec.encode(Welcome(connections.key))))
+        control.write(frame(codec.encode(Welcome(connections.key, self._public))))
         return member
 
     def claim_pulse(self, key: str) -> Connections | None:

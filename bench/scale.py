@@ -1,0 +1,199 @@
+"""The coordinator under load: `python -m bench.scale [growth] [store] [groups] [fuzz]`.
+
+Each part starts a coordinator, drives simulated members from this process, prints its figures,
+and makes the exit status 1 if it misses its target.
+"""
+
+import argparse
+import asyncio
+import gc
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Awaitable
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from random import Random
+
+import psutil
+import uvloop
+
+from bench import scale_fuzz
+from bench.scale_members import Member, barrier, connect_all, coordinator, form
+from gangline_coord.protocol import messages as m
+
+QUIET = ("--log-level", "error")
+MAX_GROWTH = 1.5  # times the growth in members
+MAX_KB_PER_MEMBER = 60
+
+
+async def timed(work: Awaitable[object]) -> float:
+    start = time.perf_counter()
+    await work
+    return 1000 * (time.perf_counter() - start)
+
+
+async def kill(victim: Member, others: list[Member], rank: int) -> None:
+    victim.close()
+    for member in others:
+        ended = await member.control.expect(m.Ended)
+        assert (ended.generation_id, ended.reason, ended.rank) == (
+            victim.generation_id,
+            "died",
+            rank,
+        )
+
+
+def report(line: str, met: bool) -> bool:
+    print(f"{line}  [{'met' if met else 'MISSED'}]", flush=True)
+    return met
+
+
+async def measure(size: int, rounds: int, idle: float) -> dict[str, float]:
+    """Median milliseconds at one size. A false alarm is an unexpected message, and raises."""
+    times: dict[str, list[float]] = {"form": [], "barrier": [], "failure": []}
+    with coordinator(*QUIET) as (address, process):
+        server = psutil.Process(process.pid)
+        empty = server.memory_info().rss
+        members = await connect_all(address, size)
+        for _ in range(rounds):
+            times["form"].append(await timed(form(members, "scale")))
+            times["barrier"] += [await timed(barrier(members)) for _ in range(3)]
+            times["failure"].append(await timed(kill(members.pop(), members, size - 1)))
+            members.append(await Member.connect(address, size - 1))
+        await form(members, "scale")
+        await asyncio.sleep(idle)
+        await barrier(members)
+        memory = (server.memory_info().rss - empty) / size / 1000
+        assert all(member.pulse.acks for member in members)
+        for member in members:
+            member.close()
+    return {name: statistics.median(values) for name, values in times.items()} | {"KB": memory}
+
+
+async def growth(options: argparse.Namespace) -> bool:
+    few, many = options.members // 10, options.members
+    small = await measure(few, 3 * options.rounds, idle=0)
+    large = await measure(many, options.rounds, options.idle)
+    results = [
+        report(
+            f"{name}: {small[name]:.1f} ms at {few}, {large[name]:.1f} ms at {many}: "
+            f"{large[name] / small[name]:.1f} times",
+            large[name] / small[name] <= MAX_GROWTH * many / few,
+        )
+        for name in ("form", "barrier", "failure")
+    ]
+    line = f"memory: {large['KB']:.1f} KB per member; no false alarm, with {options.idle:g} s idle"
+    return report(line, large["KB"] <= MAX_KB_PER_MEMBER) and all(results)
+
+
+def serve_store(pipe: Connection) -> None:
+    from torch.distributed import TCPStore
+
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    pipe.send(store.port)
+    pipe.recv()
+
+
+async def store(options: argparse.Namespace) -> bool:
+    """TCPStore's barrier is that of torch.distributed: all add, the last sets a key, all wait."""
+    from torch.distributed import TCPStore
+
+    size = options.members // 5
+    ours, theirs = multiprocessing.Pipe()
+    server = multiprocessing.get_context("spawn").Process(target=serve_store, args=[theirs])
+    server.start()
+    try:
+        port = ours.recv()
+        clients = [TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60)) for _ in range(size)]
+
+        async def store_barrier(name: str) -> None:
+            for client in clients:
+                if client.add(name, 1) == size:
+                    client.set(f"{name}/open", "1")
+            for client in clients:
+                client.wait([f"{name}/open"])
+
+        with coordinator(*QUIET) as (address, _):
+            members = await connect_all(address, size)
+            await form(members, "scale")
+            pairs = [
+                (await timed(barrier(members)), await timed(store_barrier(str(number))))
+                for number in range(3 * options.rounds)
+            ]
+            for member in members:
+                member.close()
+    finally:
+        server.kill()
+        server.join()
+    gangline, peer = map(statistics.median, zip(*pairs, strict=True))
+    line = f"barrier of {size}: {gangline:.1f} ms, TCPStore {peer:.1f} ms: {gangline / peer:.2f}"
+    return report(line, gangline <= peer)
+
+
+async def groups(options: argparse.Namespace) -> bool:
+    """Every group passes barriers, and half lose a member now and then. A stray message raises."""
+
+    async def job(address: str, number: int) -> int:
+        random, name, deaths = Random(number), f"job-{number}", 0
+        members = await connect_all(address, 4)
+        await form(members, name)
+        for _ in range(10 * options.rounds):
+            await barrier(members)
+            if number % 2 and random.random() < 0.1:
+                rank = random.randrange(4)
+                await kill(members.pop(rank), members, rank)
+                members.insert(rank, await Member.connect(address))
+                await form(members, name)
+                deaths += 1
+        for member in members:
+            member.close()
+        return deaths
+
+    count = options.members // 25
+    with coordinator(*QUIET) as (address, _):
+        deaths = sum(await asyncio.gather(*(job(address, number) for number in range(count))))
+    line = f"{count} groups of 4, {10 * options.rounds} barriers each: {deaths} deaths"
+    return report(f"{line}, each seen only in its own group", deaths > 0)
+
+
+async def fuzz(options: argparse.Namespace) -> bool:
+    count = 20 * options.members
+    with coordinator(*QUIET) as (address, _):
+        members = await connect_all(address, 4)
+        await form(members, "target")
+        generation_id = members[0].generation_id
+        storm = asyncio.create_task(
+            scale_fuzz.send_malformed(address, "target", generation_id, count, seed=1)
+        )
+        while not storm.done():
+            await barrier(members)
+        await barrier(members)
+        for member in members:
+            member.close()
+    refused = storm.result().total()
+    line = f"{refused} of {count} malformed messages refused"
+    return report(f"{line}; one generation passed {members[0].calls} barriers", refused == count)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (growth, store, groups, fuzz)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="by default, all")
+    parser.add_argument("--members", type=int, default=5000, help="every part scales with this")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--idle", type=float, default=15, help="seconds on heartbeats alone")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - parts.keys():
+        parser.error(f"the parts are {', '.join(parts)}, not {', '.join(unknown)}")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.set_threshold(50_000)  # this process stands in for thousands, which would not share a pause
+    results = [uvloop.run(parts[name](options)) for name in options.parts or parts]
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

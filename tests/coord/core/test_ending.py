@@ -1,0 +1,87 @@
+import pytest
+
+from gangline_coord.core.coordinator import LINGER, PULSE_GRACE
+from gangline_coord.protocol import messages as m
+from tests.coord.scenario import cause, quiet, verdict
+
+
+def test_the_first_cause_is_the_only_verdict(s):
+    a, b, c = s.form(3)
+    c.report("raised", "raised ValueError: x", detail="Traceback")
+    b.die()
+    a.report("link", peer=1)
+    ended = verdict([a, b, c])
+    assert ended.message == "rank 2 (host a, pid 102) raised ValueError: x"
+    assert (ended.reason, ended.rank, ended.detail) == ("raised", 2, "Traceback")
+    s.wait(2)
+    assert quiet([a, c])
+
+
+def test_a_failure_stays_in_its_group(s):
+    ours, theirs = s.form(2), s.form(2, group="other")
+    ours[0].die()
+    assert ours[1].inbox and quiet(theirs)
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_a_lost_pulse_is_a_death_unless_a_leave_follows(s, leaves):
+    a, b = s.form(2)
+    s.apply(s.core.lose_pulse(s.now, b.id))
+    if leaves:
+        b.leave()
+    s.wait(PULSE_GRACE + 0.1)
+    assert quiet([a]) if leaves else cause([a]) == ("died", 1)
+
+
+def test_a_silent_member_is_dropped_in_the_end(s):
+    (member,) = s.form(1)
+    for now in (1, LINGER):
+        s.apply(s.core.tick(now))
+    assert not member.closed
+    s.apply(s.core.tick(LINGER + 1))
+    assert member.closed
+
+
+def test_leaving_lets_peers_finish_their_last_call_and_other_subgroups_go_on(s):
+    a, b, c = s.form(3)
+    b.at(5, wants=[0])
+    a.leave({0: 5})
+    s.wait(0.5)
+    b.at(5, "done")
+    for member in (b, c):
+        member.arrive(lane=3, members=[1, 2])
+    b.take(m.Release), c.take(m.Release)
+    s.wait(5)
+    assert quiet([b, c])
+
+
+NEEDS = {
+    "barrier": lambda member: member.arrive(6),
+    "collective": lambda member: member.at(6),
+    "timeout": lambda member: member.report("timeout", call=6),
+    "link": lambda member: member.report("link", peer=0, call=5),
+    "receive": lambda member: member.at(1, lane=77, wants=[0]),
+}
+
+
+@pytest.mark.parametrize("need", NEEDS)
+@pytest.mark.parametrize("leaves_first", [True, False])
+def test_a_leaver_ends_the_generation_once_it_is_needed(s, need, leaves_first):
+    a, b = s.form(2)
+    if leaves_first:
+        a.leave({0: 5})
+    NEEDS[need](b)
+    if not leaves_first:
+        a.leave({0: 5})
+        s.wait(0.4 if need in ("receive", "timeout") else 0)
+    ended = b.take(m.Ended)
+    assert (ended.reason, ended.rank) == ("left", 0)
+    assert "after call 5" in ended.message
+
+
+def test_a_last_call_that_stalls_on_a_leaver_ends_after_liveness(s):
+    a, b = s.form(2)
+    b.at(5, wants=[0])
+    a.leave({0: 5})
+    s.wait(1.2)
+    assert cause([b]) == ("left", 0)

@@ -1,0 +1,161 @@
+"""Scripted members for the state machine, with its invariants checked after every event."""
+
+import itertools
+from random import Random
+
+from gangline_coord.core import Close, Coordinator, Send
+from gangline_coord.core.status import describe
+from gangline_coord.protocol import codec
+from gangline_coord.protocol import messages as m
+
+STEP = 0.1  # seconds between beats
+
+
+def task(pid, host="a", address="10.0.0.1", machine="kernel/a", **fields):
+    return m.Task(host, pid, m.Contact(address, 1000, machine, ""), **fields)
+
+
+def check_invariants(core):
+    for group in core.groups.values():
+        generation = group.generation
+        assert group.ready.keys() == {member for member in group.waiting if not member.silent}
+        assert group.regulars | group.returning | group.survivors <= group.ready.keys()
+        assert not (generation and group.awaited)
+        for member in group.awaited:
+            assert core.members.get(member.id) is member
+            assert not (member.silent or member.ticket or member.live_seat)
+        for member, ticket in group.waiting.items():
+            assert core.members.get(member.id) is member
+            assert member.ticket is ticket and not member.live_seat
+        if generation:
+            assert generation.live
+            assert [seat.rank for seat in generation.seats] == list(range(len(generation.seats)))
+            assert any(generation.present())
+            for seat in generation.present():
+                assert core.members.get(seat.member.id) is seat.member
+                assert seat.member.seat is seat and not seat.member.silent
+            for barrier in generation.barriers.values():
+                assert barrier.missing and barrier.arrived
+                assert barrier.missing | barrier.arrived.keys() == set(barrier.ranks)
+                assert all(generation.seats[rank].finished is None for rank in barrier.ranks)
+    for member in core.members.values():
+        if member.ticket or member.live_seat:
+            assert core.groups[member.group.name] is member.group
+
+
+class Scenario:
+    def __init__(self, public=False):
+        self.core = Coordinator(Random(0), public)
+        self.now = 0.0
+        self.members = {}
+        self._ids = itertools.count()
+
+    def apply(self, effects):
+        for effect in effects:
+            if isinstance(effect, Send):
+                message = codec.decode_from_coordinator(codec.encode(effect.message))
+                for member in effect.members:
+                    self.members[member].deliver(message)
+            elif isinstance(effect, Close):
+                self.members[effect.member].closed = True
+        check_invariants(self.core)
+
+    def connect(self, liveness=1.0, pid=None, **task_fields):
+        number = next(self._ids)
+        member = Member(self, number, task(100 + number if pid is None else pid, **task_fields))
+        self.members[number] = member
+        self.apply(self.core.connect(self.now, number, m.Hello(m.VERSION, liveness)))
+        return member
+
+    def join(self, **settings):
+        return self.connect().join(**settings)
+
+    def form(self, count, **settings):
+        """A live generation, in rank order."""
+        members = [self.join(**{"size": count} | settings) for _ in range(count)]
+        assert [member.take(m.Formed).rank for member in members] == list(range(count))
+        return members
+
+    def wait(self, seconds):
+        """Lets time pass, with a beat from every member that is not frozen."""
+        for _ in range(round(seconds / STEP)):
+            self.now += STEP
+            for member in self.members.values():
+                if not (member.frozen or member.closed):
+                    member.beat()
+            self.apply(self.core.tick(self.now))
+
+    def status(self, name="g"):
+        return describe(self.core.groups[name], self.now)
+
+
+class Member:
+    def __init__(self, scenario, number, task):
+        self.scenario, self.id, self.task = scenario, number, task
+        self.inbox, self.positions, self.settings = [], {}, {}
+        self.formed = None
+        self.frozen = self.closed = False
+
+    @property
+    def generation_id(self):
+        return self.formed.generation_id if self.formed else 0
+
+    def deliver(self, message):
+        if isinstance(message, m.Formed):
+            self.formed, self.positions = message, {}
+        self.inbox.append(message)
+
+    def take(self, kind):
+        assert self.inbox and isinstance(self.inbox[0], kind), self.inbox
+        return self.inbox.pop(0)
+
+    def send(self, message):
+        self.scenario.apply(self.scenario.core.receive(self.scenario.now, self.id, message))
+
+    def join(self, **settings):
+        self.settings = {"group": "g", "timeout": 30.0} | self.settings | settings
+        self.send(m.Join(task=self.task, **self.settings))
+        return self
+
+    def beat(self):
+        self.send(m.Beat(self.generation_id, list(self.positions.values())))
+
+    def at(self, call, state="running", *, lane=0, digest=7, signature="all_reduce(x)", **more):
+        """Moves to a position. `wants` lists the peers whose bytes it waits for."""
+        flows = more.get("flows") or [m.Flow(peer, 0, 0, 1) for peer in more.get("wants", ())]
+        blocking, elapsed = more.get("blocking", True), more.get("elapsed_ms", 0)
+        position = m.Position(lane, call, digest, signature, state, blocking, elapsed, flows)
+        self.positions[lane] = position
+        self.beat()
+
+    def arrive(self, call=1, signature="barrier()", *, lane=0, timeout=1000.0, **fields):
+        self.send(m.Arrive(self.generation_id, lane, call, signature, timeout, **fields))
+
+    def report(self, reason, message="it failed", **fields):
+        self.send(m.Report(self.generation_id, reason, message, **fields))
+
+    def leave(self, finished=None):
+        self.send(m.Leave(self.generation_id, finished or {0: 0}))
+
+    def die(self):
+        self.scenario.apply(self.scenario.core.disconnect(self.scenario.now, self.id))
+
+
+def verdict(members):
+    """The one verdict that all of these members have been sent."""
+    verdicts = [member.take(m.Ended) for member in members]
+    assert all(other == verdicts[0] for other in verdicts)
+    return verdicts[0]
+
+
+def cause(members):
+    ended = verdict(members)
+    return ended.reason, ended.rank
+
+
+def quiet(members):
+    return not any(member.inbox for member in members)
+
+
+def ranks(members):
+    return [member.take(m.Formed).rank for member in members]

@@ -1,0 +1,132 @@
+"""Bad input gets a clear answer, and disturbs no running group."""
+
+import asyncio
+import struct
+
+import msgspec
+import pytest
+
+from bench import scale_fuzz
+from bench.scale_members import Socket, barrier, frame
+from gangline_coord.protocol import codec, limits
+from gangline_coord.protocol import messages as m
+from gangline_coord.server import door
+
+HELLO = frame(codec.encode(m.Hello(m.VERSION, 10)))
+NESTED = b"\x82\xa4type\xa5Usage\xa1x" + b"\x91" * 100_000 + b"\xc0"
+TOO_LARGE = struct.pack("!BBQI", 0x82, 0xFF, limits.MAX_MESSAGE + 2, 0)  # the header is enough
+
+
+async def until_closed(socket):
+    with pytest.raises(ConnectionResetError):
+        while True:
+            await socket.read()
+
+
+@pytest.mark.parametrize(
+    ("greet", "data", "words"),
+    [
+        (
+            False,
+            frame(msgspec.msgpack.encode({"version": 9})),
+            "version 9 and the coordinator version 1",
+        ),
+        (False, frame(b"\xc1"), "malformed"),
+        (False, frame(b"hello", opcode=1), "only BINARY"),
+        (False, TOO_LARGE, f"limit of {limits.MAX_MESSAGE} bytes"),
+        (True, TOO_LARGE, f"limit of {limits.MAX_MESSAGE} bytes"),
+        (True, frame(NESTED), "nested too deeply"),
+        (True, frame(msgspec.msgpack.encode({"type": "Join", "group": 5})), "$.group"),
+        (True, HELLO, "Hello twice"),
+        (True, b"\xff\xff\xff\xff", "frame is malformed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bad_message_is_refused_by_name(address, gang, greet, data, words):
+    members = await gang(address)
+    stranger = await Socket.open(address, m.CONTROL_PATH)
+    if greet:
+        stranger.transport.write(HELLO)
+        await stranger.expect(m.Welcome)
+    stranger.transport.write(data)
+    assert words in (await stranger.expect(m.Refused)).message
+    await until_closed(stranger)
+    await barrier(members)
+
+
+async def test_seeded_malformed_messages_leave_a_group_undisturbed(address, gang):
+    members = await gang(address)
+    refusals = await scale_fuzz.send_malformed(address, "g", members[0].generation_id, 500, seed=0)
+    assert refusals.total() == 500 and refusals.keys() == {"first", "control", "pulse"}
+    await barrier(members)
+
+
+async def test_the_largest_value_is_exchanged(address, gang):
+    members = await gang(address)
+    values = [b"x" * limits.MAX_VALUE, b"y" * 300]
+    for member, value in zip(members, values, strict=True):
+        member.arrive("exchange", value)
+    for member in members:
+        assert (await member.control.expect(m.Release)).values == values
+
+
+@pytest.mark.parametrize("connection", ["control", "pulse"])
+async def test_losing_either_connection_is_a_death(address, gang, connection):
+    a, b = await gang(address)
+    getattr(b, connection).transport.abort()
+    ended = await a.control.expect(m.Ended)
+    assert (ended.reason, ended.rank) == ("died", 1)
+    await until_closed(b.control), await until_closed(b.pulse)
+
+
+async def test_a_leave_counts_even_if_the_pulse_closes_first(address, gang):
+    a, b = await gang(address)
+    b.pulse.transport.close()
+    b.send(m.Leave(b.generation_id, {0: 0}))
+    b.control.transport.close()
+    a.arrive()
+    assert (await a.control.expect(m.Ended)).reason == "left"
+
+
+async def test_a_frozen_member_is_told_on_the_connection_that_it_keeps(address, gang):
+    (member,) = await gang(address, size=1, liveness=0.5)
+    member.freeze()
+    assert (await member.control.expect(m.Ended)).reason == "unresponsive"
+    assert member.pulse.acks >= 1 and not member.pulse.inbox
+    member.join("g", 1)
+    assert (await member.formed()).generation == 1
+
+
+async def test_a_pulse_needs_a_key_that_is_not_in_use(address):
+    with pytest.raises(ConnectionRefusedError, match="403"):
+        await Socket.open(address, m.PULSE_PATH, {m.PULSE_HEADER: "guess"})
+
+
+async def test_a_member_that_stops_reading_is_dropped_and_stalls_nobody(address, gang):
+    others = await gang(address, group="other")
+    deaf, peer = await gang(address, info=bytes(limits.MAX_INFO))
+    deaf.control.transport.pause_reading()
+    for _ in range(2000):
+        deaf.send(m.Fetch(deaf.generation_id, "roster"))
+    await barrier(others)
+    ended = await peer.control.expect(m.Ended)
+    assert (ended.reason, ended.rank) == ("died", 0)
+    await barrier(others)
+
+
+async def test_a_silent_connection_is_dropped_and_members_stay(address, gang, monkeypatch):
+    members = await gang(address)
+    monkeypatch.setattr(door, "STAY", 0.1)
+    reader, writer = await asyncio.open_connection(*address.split(":"))
+    assert await reader.read() == b""
+    writer.close()
+    await barrier(members)
+
+
+async def test_a_crowd_that_never_joins_cannot_lock_members_out(address, gang, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_UNJOINED", 5)
+    crowd = [await Socket.open(address, m.CONTROL_PATH) for _ in range(10)]
+    await until_closed(crowd[0])
+    await barrier(await gang(address))
+    for socket in crowd:
+        socket.transport.abort()
