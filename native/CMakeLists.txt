@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.21)
+project(gangline LANGUAGES CXX)
+
+option(GANGLINE_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${GANGLINE_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+
+file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
+     base/*.cpp reduce/*.cpp transport/*.cpp member/*.cpp collective/*.cpp)
+add_library(engine STATIC ${ENGINE_SOURCES})
+target_include_directories(engine PUBLIC .)
+target_link_libraries(engine PUBLIC Threads::Threads)
+# Fused multiply-adds would give other bits on other processors.
+target_compile_options(engine PRIVATE ${WARNINGS} -ffp-contract=off)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/module.cpp python/arrays.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+target_link_libraries(_native PRIVATE engine)
+target_compile_options(_native PRIVATE ${WARNINGS})
+install(TARGETS _native LIBRARY DESTINATION gangline)

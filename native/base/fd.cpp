@@ -1,0 +1,90 @@
+#include "base/fd.hpp"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <map>
+#include <mutex>
+#include <system_error>
+
+namespace gangline {
+namespace {
+
+int forks = 0;  // written only in a new child, which has one thread
+
+ino_t inode_of(int fd) {
+  struct stat status;
+  return fstat(fd, &status) == 0 ? status.st_ino : 0;
+}
+
+struct Registry {
+  std::mutex mutex;
+  // The inode tells a borrowed socket from a later file that was given its number.
+  std::map<int, ino_t> inodes;
+};
+
+Registry& registry();
+
+void replace_in_child() {
+  ++forks;
+  const int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+  for (auto [fd, inode] : registry().inodes) {
+    if (inode_of(fd) == inode) dup3(null, fd, O_CLOEXEC);
+  }
+  close(null);
+  registry().mutex.unlock();
+}
+
+Registry& registry() {
+  // Never destroyed: threads may still close descriptors while the process exits.
+  static Registry* const instance = [] {
+    pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
+                   replace_in_child);
+    return new Registry;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+void keep_from_children(int socket) {
+  std::lock_guard lock(registry().mutex);
+  registry().inodes[socket] = inode_of(socket);
+}
+
+Fd::Fd(int fd) : fd_(fd) {
+  if (fd >= 0) keep_from_children(fd);
+}
+
+Fd::~Fd() {
+  if (fd_ < 0) return;
+  const int saved = errno;
+  std::lock_guard lock(registry().mutex);
+  registry().inodes.erase(fd_);
+  close(fd_);
+  errno = saved;
+}
+
+Origin::Origin() : forks_(forks) { registry(); }
+
+bool Origin::forked() const { return forks_ != forks; }
+
+Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
+
+void Bell::ring() const { eventfd_write(fd(), 1); }
+
+void Bell::hush() const {
+  eventfd_t count;
+  eventfd_read(fd(), &count);
+}
+
+int checked(int result, const char* what) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
+  return result;
+}
+
+}  // namespace gangline

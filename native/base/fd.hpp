@@ -1,0 +1,57 @@
+// File descriptors that a forked child does not share.
+//
+// A child that kept a member's sockets open would hide that member's death. So in a child, each
+// descriptor known here is replaced with /dev/null.
+#pragma once
+
+#include <utility>
+
+namespace gangline {
+
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd);  // takes ownership; a negative number makes an empty Fd
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// Keeps a socket that somebody else owns from forked children, until it is closed.
+void keep_from_children(int socket);
+
+// Remembers the process that made it. Threads and locks are of no use in any other.
+class Origin {
+ public:
+  Origin();
+  bool forked() const;
+
+ private:
+  int forks_;
+};
+
+// Wakes a thread that polls `fd()`.
+class Bell {
+ public:
+  Bell();
+  int fd() const { return fd_.get(); }
+  void ring() const;
+  void hush() const;
+
+ private:
+  Fd fd_;
+};
+
+// Returns `result`, or throws std::system_error for errno if it is negative.
+int checked(int result, const char* what);
+
+}  // namespace gangline

@@ -1,0 +1,89 @@
+#include "member/channel.hpp"
+
+#include <algorithm>
+#include <system_error>
+
+namespace gangline {
+namespace {
+
+std::string account(int rank, const Signature& signature) {
+  return "rank " + std::to_string(rank) + " called " + signature.describe() + " as call " +
+         std::to_string(signature.call);
+}
+
+// Takes from `moved` what belongs to the header. Returns true if that completes it.
+bool advance_header(size_t& position, size_t wanted, size_t& moved) {
+  const size_t share = std::min(wanted, moved);
+  moved -= share;
+  position = (position + share) % sizeof(Signature);
+  return share > 0 && share == wanted;
+}
+
+}  // namespace
+
+template <class Move>
+auto Channel::guarded(Move move) {
+  try {
+    return move();
+  } catch (const std::system_error& error) {
+    throw Fault(Fault::Kind::link, error.what(), peer);
+  }
+}
+
+void Channel::count(std::atomic<uint64_t>& total, size_t size, Wants otherwise) {
+  if (size > 0) {
+    total.store(total.load(std::memory_order_relaxed) + size, std::memory_order_relaxed);
+    traffic_.moved = true;
+    return;
+  }
+  if (!blocked_on) traffic_.blocked.push_back(this);
+  blocked_on |= otherwise;
+}
+
+size_t Channel::send(Bytes body) {
+  const Bytes head = announced() ? Bytes() : bytes_of(traffic_.signature).subspan(header_sent_);
+  size_t size = guarded([&] { return link->send(head, body); });
+  count(sent, size, kRoom);
+  if (advance_header(header_sent_, head.size(), size)) announced_ = traffic_.signature.call;
+  return size;
+}
+
+size_t Channel::receive(Buffer body) {
+  const Buffer head = confirmed() ? Buffer() : buffer_of(theirs_).subspan(header_received_);
+  size_t size = guarded([&] { return link->receive(head, body); });
+  count(received, size, kBytes);
+  if (advance_header(header_received_, head.size(), size)) confirm();
+  return size;
+}
+
+Bytes Channel::peek(size_t most, size_t unit) {
+  if (!confirmed()) receive({});
+  if (!confirmed() || most == 0) return {};
+  const Bytes arrived = guarded([&] { return link->peek(most); });
+  // A part of an element counts as received, or the coordinator would take it for lost.
+  count(received, arrived.size() - peeked_, kBytes);
+  peeked_ = arrived.size();
+  return arrived.first(arrived.size() / unit * unit);
+}
+
+void Channel::consume(size_t size) {
+  link->consume(size);
+  peeked_ -= size;
+}
+
+void Channel::confirm() {
+  const Signature& ours = traffic_.signature;
+  if (theirs_ == ours) {
+    confirmed_ = ours.call;
+    return;
+  }
+  std::string message = account(peer, theirs_) + "; " + account(traffic_.rank, ours);
+  if (theirs_.call != ours.call) {
+    message += "; a call that raises for a bad argument still uses up its number";
+  } else if (theirs_.describe() == ours.describe()) {
+    message += "; they differ in a later array or axis";
+  }
+  throw Fault(Fault::Kind::mismatch, message, peer);
+}
+
+}  // namespace gangline

@@ -1,0 +1,38 @@
+// The heartbeat: a thread that tells the coordinator where this member is, whoever holds the GIL.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "member/generation.hpp"
+
+namespace gangline {
+
+class Pulse {
+ public:
+  // `socket` is an open WebSocket. When it closes, or when the coordinator has answered nothing for
+  // `patience`, the pulse shuts down `control`, so that its reader learns of the loss.
+  Pulse(Fd socket, Fd control, Seconds liveness, Seconds patience);
+  ~Pulse();
+
+  // Reports on `generation`, which may be null, looking at it once in each `beat`.
+  void follow(std::shared_ptr<Generation> generation, Seconds beat);
+
+  bool unanswered() const { return unanswered_; }
+
+ private:
+  void run();
+
+  const Fd socket_, control_;
+  const Seconds liveness_, patience_;
+  Bell bell_;
+  std::atomic<bool> stopping_ = false, unanswered_ = false;
+  std::mutex mutex_;  // guards the next two
+  std::shared_ptr<Generation> generation_;
+  Seconds beat_;
+  std::thread thread_;
+};
+
+}  // namespace gangline

@@ -1,0 +1,98 @@
+#include "transport/dial.hpp"
+
+#include <netdb.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+namespace gangline {
+namespace {
+
+[[noreturn]] void fail(int error, const std::string& what) {
+  throw std::system_error(error, std::generic_category(), what);
+}
+
+Fd start_connecting(const sockaddr* address, socklen_t size) {
+  Fd fd(
+      checked(socket(address->sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket"));
+  if (connect(fd.get(), address, size) < 0 && errno != EINPROGRESS) fail(errno, "connect");
+  return fd;
+}
+
+uint64_t read_word(const Fd& fd, Waiter& waiter, Seconds patience = Seconds::max()) {
+  uint64_t word;
+  for (Buffer rest = buffer_of(word); !rest.empty();) {
+    if (!waiter.wait_for(fd.get(), POLLIN, patience)) fail(ETIMEDOUT, "connect");
+    const int size = checked(recv(fd.get(), rest.data(), rest.size(), 0), "connect");
+    if (size == 0) fail(ECONNRESET, "handshake");
+    rest = rest.subspan(size);
+  }
+  return word;
+}
+
+void shake_hands(const Dial& dial, const Fd& fd, const Fd& segment) {
+  Hello hello =
+      Hello::make(dial.self, dial.lane, dial.to, read_word(fd, dial.waiter, dial.patience));
+  dial.challenged();
+  iovec part{&hello, sizeof hello};
+  alignas(cmsghdr) char rights[CMSG_SPACE(sizeof(int))]{};
+  msghdr message{};
+  message.msg_iov = &part;
+  message.msg_iovlen = 1;
+  if (segment) {
+    message.msg_control = rights;
+    message.msg_controllen = sizeof rights;
+    cmsghdr* control = CMSG_FIRSTHDR(&message);
+    control->cmsg_len = CMSG_LEN(sizeof(int));
+    control->cmsg_level = SOL_SOCKET;
+    control->cmsg_type = SCM_RIGHTS;
+    const int number = segment.get();
+    std::memcpy(CMSG_DATA(control), &number, sizeof number);
+  }
+  checked(sendmsg(fd.get(), &message, MSG_NOSIGNAL), "handshake");  // a new socket takes it whole
+  if (read_word(fd, dial.waiter) != hello.answer(dial.self.secret)) fail(EACCES, "handshake");
+}
+
+std::unique_ptr<Link> open_shared(const Dial& dial) {
+  const Fd segment = make_segment(dial.pipe_capacity);
+  auto mapping = map_segment(segment);
+  sockaddr_un address{};
+  address.sun_family = AF_UNIX;
+  const size_t size = dial.peer.socket.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  Fd fd = start_connecting((sockaddr*)&address, offsetof(sockaddr_un, sun_path) + 1 + size);
+  shake_hands(dial, fd, segment);
+  return shared_link(std::move(fd), std::move(mapping), true);
+}
+
+std::unique_ptr<Link> open_tcp(const Dial& dial) {
+  const std::string port = std::to_string(dial.peer.port);
+  addrinfo hints{}, *found;
+  hints.ai_socktype = SOCK_STREAM;
+  if (int error = getaddrinfo(dial.peer.address.c_str(), port.c_str(), &hints, &found)) {
+    fail(EHOSTUNREACH, dial.peer.address + ": " + gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  try {
+    Fd fd = start_connecting(found->ai_addr, found->ai_addrlen);
+    shake_hands(dial, fd, Fd());
+    return tcp_link(std::move(fd));
+  } catch (const std::system_error& error) {
+    fail(error.code().value(), "opening a link to " + dial.peer.address + " port " + port);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Link> Dial::open() const {
+  try {
+    if (pipe_capacity) return open_shared(*this);
+  } catch (const std::system_error& error) {
+    if (error.code().value() == ETIMEDOUT) throw;  // the peer is silent, and TCP cannot help
+  }
+  return open_tcp(*this);
+}
+
+}  // namespace gangline

@@ -1,0 +1,34 @@
+// Opens a link to another member's Porter.
+#pragma once
+
+#include <functional>
+
+#include "base/waiter.hpp"
+#include "transport/handshake.hpp"
+#include "transport/link.hpp"
+
+namespace gangline {
+
+struct Peer {
+  std::string address;  // numeric, or a name that the dialler can resolve
+  int port;
+  std::string socket;  // the abstract name of its Unix socket
+  int host;            // equal for members that may share memory
+  int machine;         // equal for members whose TCP is loopback
+};
+
+struct Dial {
+  const Identity& self;
+  uint64_t lane;
+  int to;
+  const Peer& peer;
+  size_t pipe_capacity;  // 0 for TCP alone
+  Waiter& waiter;
+  Seconds patience;                  // for the peer's challenge
+  std::function<void()> challenged;  // from then on, the coordinator can see what is awaited
+
+  // Uses shared memory if both sides can map it, or else TCP. Throws std::system_error.
+  std::unique_ptr<Link> open() const;
+};
+
+}  // namespace gangline

@@ -1,0 +1,42 @@
+// How a link opens. Each side proves that it knows the generation's secret, without sending it.
+//
+//   acceptor -> dialler   a random challenge
+//   dialler -> acceptor   Hello; on a Unix socket, a shared segment comes with it
+//   acceptor -> dialler   its own proof
+#pragma once
+
+#include <array>
+
+#include "base/basics.hpp"
+
+namespace gangline {
+
+using Secret = std::array<uint64_t, 2>;
+
+// A member's place in a generation.
+struct Identity {
+  uint64_t generation;
+  Secret secret;
+  int rank;
+};
+
+struct Hello {
+  static constexpr std::array<char, 8> kMagic{'g', 'a', 'n', 'g', 'l', 'i', 'n', 1};
+
+  std::array<char, 8> magic = kMagic;  // ends with the version of the data protocol
+  uint64_t generation, lane;
+  int32_t from, to;
+  uint64_t nonce, proof;
+
+  static Hello make(const Identity& self, uint64_t lane, int to, uint64_t challenge);
+  bool is_for(const Identity& self, uint64_t challenge) const;
+  uint64_t answer(const Secret&) const;
+};
+static_assert(sizeof(Hello) == 48);
+
+uint64_t random_word();
+
+// SipHash-2-4 of little-endian words.
+uint64_t keyed_hash(const Secret&, std::span<const uint64_t> words);
+
+}  // namespace gangline

@@ -1,0 +1,81 @@
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "transport/link.hpp"
+
+namespace gangline {
+namespace {
+
+constexpr size_t kPeekSize = 128 * KiB;  // small enough to stay in cache until it is reduced
+
+size_t moved(ssize_t result) {
+  if (result >= 0) return result;
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw std::system_error(errno, std::generic_category());
+}
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
+    const int on = 1;
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  }
+
+  size_t send(Bytes head, Bytes body) override {
+    Message message(head, body);
+    return moved(sendmsg(socket_.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL));
+  }
+
+  size_t receive(Buffer head, Buffer body) override {
+    Message message(head, body);
+    const ssize_t result = recvmsg(socket_.get(), &message.header, MSG_DONTWAIT);
+    if (result == 0) throw std::system_error(ECONNRESET, std::generic_category());
+    return moved(result);
+  }
+
+  Bytes peek(size_t most) override {
+    const Buffer window = window_.get(kPeekSize).first(std::min(most, kPeekSize));
+    if (held_ < window.size()) held_ += receive({}, window.subspan(held_));
+    return window.first(held_);
+  }
+
+  void consume(size_t size) override {
+    std::byte* window = window_.get(kPeekSize).data();
+    held_ -= size;
+    std::memmove(window, window + size, held_);  // less than one element
+  }
+
+  bool before_sleep(uint8_t wants, pollfd& entry) override {
+    const short events = (wants & kBytes ? POLLIN : 0) | (wants & kRoom ? POLLOUT : 0);
+    entry = {socket_.get(), events, 0};
+    return true;
+  }
+
+ private:
+  struct Message {
+    Message(Bytes head, Bytes body)
+        : parts{{const_cast<std::byte*>(head.data()), head.size()},
+                {const_cast<std::byte*>(body.data()), body.size()}} {
+      header.msg_iov = parts + head.empty();
+      header.msg_iovlen = 2 - head.empty();
+    }
+    iovec parts[2];
+    msghdr header{};
+  };
+
+  Fd socket_;
+  Scratch window_;
+  size_t held_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> tcp_link(Fd socket) { return std::make_unique<TcpLink>(std::move(socket)); }
+
+}  // namespace gangline
