@@ -1,0 +1,139 @@
+"""One pair of connections to the coordinator, and the native threads that live as long."""
+
+import asyncio
+import base64
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import aiohttp
+
+from gangline import _native, _network
+from gangline._errors import JoinError
+from gangline._settings import Settings, split_address
+from gangline_coord.protocol import codec, messages
+
+_GOODBYE = 2.0  # the longest wait for the coordinator to take our last words
+
+
+@dataclass
+class Connection:
+    control: aiohttp.ClientWebSocketResponse
+    member: _native.Member
+    contact: messages.Contact
+    coordinator: str  # its numeric address
+
+    async def send(self, message: messages.FromMember) -> None:
+        await self.control.send_bytes(codec.encode(message))
+
+    async def receive(self) -> messages.FromCoordinator:
+        return await _receive(self.control)
+
+
+def patience(settings: Settings) -> float:
+    """How long the coordinator may stay silent. A pause of its own is no member's failure."""
+    return 2 * settings.liveness + 3
+
+
+@asynccontextmanager
+async def connect(settings: Settings) -> AsyncIterator[Connection]:
+    """Raises OSError where a later try may succeed, and JoinError where none can."""
+    assert settings.address is not None
+    host, port = split_address(settings.address, "address")
+    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    headers = {"Authorization": f"Bearer {settings.token}"} if settings.token else {}
+    async with AsyncExitStack() as stack:
+        session = await stack.enter_async_context(
+            aiohttp.ClientSession(headers=headers, raise_for_status=_explain_refusal)
+        )
+        async with asyncio.timeout(patience(settings)):
+            try:
+                control = await session.ws_connect(
+                    f"http://{authority}{messages.CONTROL_PATH}", max_msg_size=0
+                )
+            except aiohttp.ClientResponseError as error:
+                raise JoinError(
+                    f"{authority} is not a Gangline coordinator: {error.message}"
+                ) from None
+            except aiohttp.ClientError as error:
+                raise ConnectionError(str(error)) from None
+            await control.send_bytes(
+                codec.encode(messages.Hello(messages.VERSION, settings.liveness))
+            )
+            welcome = await _receive(control)
+            if not isinstance(welcome, messages.Welcome):
+                raise JoinError(getattr(welcome, "message", f"{authority} did not welcome us"))
+            headers |= {"Host": authority, messages.PULSE_HEADER: welcome.key}
+            connection = await _start_threads(settings, control, headers, welcome.public)
+        stack.callback(connection.member.close)
+        # The pulse closes last: were it seen to close first, we would be taken for dead.
+        stack.push_async_callback(_hang_up, control)
+        yield connection
+
+
+async def _explain_refusal(response: aiohttp.ClientResponse) -> None:
+    if response.status in (401, 403, 429, 503):
+        text = (await response.content.read(1000)).decode(errors="replace").strip()
+        message = f"the coordinator at {response.url.authority} refused this member: {text}"
+        raise JoinError(message) if response.status < 429 else ConnectionError(message)
+    if response.status >= 500:
+        raise ConnectionError(f"HTTP status {response.status}")
+
+
+async def _receive(control: aiohttp.ClientWebSocketResponse) -> messages.FromCoordinator:
+    frame = await control.receive()
+    if frame.type is not aiohttp.WSMsgType.BINARY:
+        raise ConnectionError("the connection closed")
+    return codec.decode_from_coordinator(frame.data)
+
+
+async def _hang_up(control: aiohttp.ClientWebSocketResponse) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(control.close(), _GOODBYE)
+
+
+async def _start_threads(
+    settings: Settings,
+    control: aiohttp.ClientWebSocketResponse,
+    headers: dict[str, str],
+    public: bool,
+) -> Connection:
+    own = control.get_extra_info("socket")
+    if own is None:
+        raise ConnectionError("the connection closed")
+    with ExitStack() as stack:
+        pulse = stack.enter_context(socket.socket(own.family))
+        await _upgrade(pulse, own.getpeername(), headers)
+        contact, listeners = _network.listen(settings, own.getsockname()[0], public, stack)
+        coordinator = own.getpeername()[0]
+        member = _native.Member(
+            [listener.fileno() for listener in listeners],
+            pulse.fileno(),
+            own.fileno(),
+            settings.liveness,
+            patience(settings),
+        )
+        return Connection(control, member, contact, coordinator)
+
+
+async def _upgrade(pulse: socket.socket, address: tuple[str, int], headers: dict[str, str]) -> None:
+    """Opens a WebSocket by hand, since native code must own it afterwards."""
+    headers = headers | {
+        "Connection": "Upgrade",
+        "Upgrade": "websocket",
+        "Sec-WebSocket-Version": "13",
+        "Sec-WebSocket-Key": base64.b64encode(os.urandom(16)).decode(),
+    }
+    lines = [f"GET {messages.PULSE_PATH} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+    loop = asyncio.get_running_loop()
+    pulse.setblocking(False)
+    pulse.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    await loop.sock_connect(pulse, address)
+    await loop.sock_sendall(pulse, "\r\n".join([*lines, "\r\n"]).encode())
+    answer = b""
+    while b"\r\n\r\n" not in answer and (more := await loop.sock_recv(pulse, 4096)):
+        answer += more
+    if not answer.startswith(b"HTTP/1.1 101"):
+        raise ConnectionError(f"the heartbeat connection was refused: {answer[:40]!r}")

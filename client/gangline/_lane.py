@@ -1,0 +1,153 @@
+"""Runs calls in a lane: on the caller's thread, or behind each other in the background."""
+
+import hashlib
+import numbers
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from gangline import _native
+from gangline._membership import Membership
+from gangline._space import HOST, Space
+from gangline_coord.protocol.messages import WORLD
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Call(Generic[T]):
+    """A call whose arguments have been checked. Its `body` gets the call's number and timeout."""
+
+    body: Callable[[int, float], T]
+    signature: _native.Signature | None = None  # None for one through the coordinator
+    space: Space = HOST
+
+
+Plan = Callable[..., Call[T]]  # takes the lane and the caller's arguments; sends nothing
+
+
+class Lane:
+    """A sequence of numbered calls among fixed members, who are named by their seat in it."""
+
+    def __init__(self, membership: Membership, lane_id: int, members: Sequence[int]) -> None:
+        self.membership = membership
+        self.engine = membership.engine.lane(lane_id, members)
+        self.members = members  # their ranks in the whole group
+        self.seat = members.index(membership.formed.rank)
+        self.size = len(members)
+        self.named_members = None if lane_id == WORLD else list(members)
+        self.barriers = 0
+        self._pairs: dict[tuple[int, int], Lane] = {}
+        self._lock = threading.RLock()
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def child(self, key: object, seats: Sequence[int]) -> "Lane":
+        """The lane that every member gets for the same `key`."""
+        digest = hashlib.blake2b(repr((self.engine.id, key)).encode(), digest_size=8).digest()
+        lane_id = int.from_bytes(digest) >> 1 | 1
+        return Lane(self.membership, lane_id, [self.members[seat] for seat in seats])
+
+    def pair(self, sender: int, receiver: int) -> "Lane":
+        seats = (sender, receiver)
+        with self._lock:
+            if seats not in self._pairs:
+                self._pairs[seats] = self.child(seats, seats)
+            return self._pairs[seats]
+
+    def call(self, timeout: float | None, plan: Plan[T], *args: Any) -> T:
+        return self._run(*self._prepare(timeout, plan, args), blocking=True)
+
+    def submit(self, timeout: float | None, plan: Plan[T], *args: Any) -> Future[T]:
+        with self._lock:  # so that the queue is in the order of the numbers
+            prepared = self._prepare(timeout, plan, args)
+            return self._queue(lambda: self._run(*prepared, blocking=False))
+
+    def post_plainly(self, x: T, op: str) -> Future[T] | None:
+        """Starts an all-reduce that needs the GIL only to settle its future, if this one is such."""
+        with self._lock:
+            posted = self.engine.post_plainly(x, op)
+            if posted is None:
+                return None
+
+            def wait() -> T:
+                try:
+                    posted.wait()
+                except BaseException as error:
+                    raise self.explain(error) from None
+                return x
+
+            return self._queue(wait)
+
+    def explain(self, error: BaseException) -> BaseException:
+        return self.membership.explain(error, self.engine, self.named_members)
+
+    def _prepare(
+        self, timeout: float | None, plan: Plan[T], args: tuple[Any, ...]
+    ) -> tuple[int, Call[T], float]:
+        number = self.engine.take_number()
+        try:
+            if timeout is None:
+                timeout = self.membership.settings.call_timeout
+            elif not isinstance(timeout, numbers.Real) or not timeout > 0:
+                raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+            return number, plan(self, *args), float(timeout)
+        except BaseException:
+            # The number stays used. If the others made this call well, our next is a mismatch.
+            self.engine.skip(number)
+            raise
+
+    def _run(self, number: int, call: Call[T], timeout: float, *, blocking: bool) -> T:
+        entered = False
+        try:
+            self.engine.enter(number, call.signature or _native.Signature(), timeout, blocking)
+            entered = True
+            if call.signature:
+                self.membership.connect()
+            with call.space.entered(self):
+                result = call.body(number, timeout)
+        except BaseException as error:
+            if entered:
+                self.engine.leave(False)
+            if isinstance(error, _native.Fault):
+                raise self.explain(error) from None
+            self.explain(error)
+            raise
+        self.engine.leave(True)
+        return result
+
+    def _queue(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # it has its number, so it cannot be taken back
+
+        def settle() -> None:
+            try:
+                result = job()
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
+        if self._thread is None:
+            if not self.membership.on_close(self._stop):
+                settle()  # it fails at once
+                return future
+            self._thread = threading.Thread(target=self._work, name="gangline-calls", daemon=True)
+            self._thread.start()
+        self._jobs.put(settle)
+        return future
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # it holds the caller's arrays
+
+    def _stop(self) -> None:
+        with self._lock:
+            thread, self._thread = self._thread, None
+            self._jobs.put(None)
+        if thread and thread is not threading.current_thread():
+            thread.join()

@@ -1,0 +1,119 @@
+"""A member's data ports, and how it reaches those of its peers."""
+
+import errno
+import ipaddress
+import os
+import secrets
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from gangline._errors import JoinError
+from gangline._settings import Settings, port_range, split_address
+from gangline_coord.protocol.messages import Contact
+
+
+def listen(
+    settings: Settings, local_address: str, public: bool, stack: ExitStack
+) -> tuple[Contact, list[socket.socket]]:
+    """Binds the data ports. `local_address` is that of the connection to the coordinator."""
+    offered = _address_of(settings.interface) if settings.interface else local_address
+    if settings.advertise:
+        everywhere = not is_loopback(split_address(settings.advertise, "advertise")[0])
+    else:
+        # Peers on other hosts will look for us at the coordinator's address; see `place_peers`.
+        everywhere = public and is_loopback(offered)
+    bound = offered
+    if everywhere and not settings.interface:
+        bound = "::" if ":" in offered else "0.0.0.0"
+    listeners = [stack.enter_context(_bind(bound, port_range(settings.ports)))]
+    port = listeners[0].getsockname()[1]
+    if settings.advertise:
+        offered, port = split_address(settings.advertise, "advertise", port)
+
+    name = ""
+    if settings.transport == "auto":
+        name = f"gangline-{secrets.token_hex(12)}"
+        listeners.append(stack.enter_context(socket.socket(socket.AF_UNIX)))
+        listeners[1].bind(f"\0{name}")
+        listeners[1].listen(socket.SOMAXCONN)
+    for listener in listeners:
+        listener.setblocking(False)
+    return Contact(offered, port, machine_of(settings), name), listeners
+
+
+def machine_of(settings: Settings) -> str:
+    """Returns KERNEL:NETWORK_NAMESPACE/HOST."""
+    kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{kernel}:{os.stat('/proc/thread-self/ns/net').st_ino}/{settings.host}"
+
+
+def place_peers(
+    contacts: Sequence[Contact], rank: int, coordinator: str
+) -> tuple[list[tuple[str, int, str, int, int]], bool]:
+    """Returns the peers as the engine takes them, and whether ours outnumber our cores."""
+    hosts: dict[str | int, int] = {}
+    machines: dict[str, int] = {}
+    here = contacts[rank].machine.partition("/")[0]
+    peers = []
+    for index, contact in enumerate(contacts):
+        machine = contact.machine.partition("/")[0]
+        # A member that joined over loopback shares the coordinator's machine.
+        remote_loopback = machine != here and is_loopback(contact.address)
+        peers.append(
+            (
+                coordinator if remote_loopback else contact.address,
+                contact.port,
+                contact.socket,
+                hosts.setdefault(contact.machine if contact.socket else index, len(hosts)),
+                machines.setdefault(machine, len(machines)),
+            )
+        )
+    kernel = here.partition(":")[0]
+    neighbours = sum(contact.machine.startswith(kernel) for contact in contacts)
+    return peers, neighbours > len(os.sched_getaffinity(0))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _address_of(interface: str) -> str:
+    import psutil
+
+    known = {
+        name: [entry.address for entry in entries if entry.family in _IP_FAMILIES]
+        for name, entries in psutil.net_if_addrs().items()
+    }
+    if known.get(interface):
+        return known[interface][0]
+    if any(interface in addresses for addresses in known.values()):
+        return interface
+    usable = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items() if addresses)
+    raise JoinError(f"interface is {interface!r}, but this host has only {usable}")
+
+
+_IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
+
+
+def _bind(address: str, ports: range) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    for port in ports:
+        try:
+            return socket.create_server(
+                (address, port),
+                family=family,
+                backlog=socket.SOMAXCONN,
+                dualstack_ipv6=address == "::",
+            )
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise JoinError(f"cannot listen on {address}: {error.strerror}") from None
+    raise JoinError(
+        f"every port from {ports[0]} to {ports[-1]} is in use on {address}; "
+        "give `ports` a range with one for each member on this host"
+    )
