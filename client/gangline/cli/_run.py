@@ -115,8 +115,8 @@ def run(
 
 
 def _check_flags(flags: dict[str, Any]) -> None:
+    from gangline._settings import split_address
     from gangline.launch._job import MAX_TASKS, LaunchError
-    from gangline.launch._status import split_address
 
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
     for name, value in given.items():
@@ -129,9 +129,9 @@ def _check_flags(flags: dict[str, Any]) -> None:
         raise LaunchError("nothing to run; try `gangline run -n 4 script.py`, or --job FILE")
     if "address" in given:
         try:
-            split_address(given["address"])
+            split_address(given["address"], "--address")
         except ValueError as error:
-            raise LaunchError(f"--address {given['address']!r}: {error}") from None
+            raise LaunchError(str(error)) from None
     n = given.get("n", 1)
     size = given.get("size", n)
     if (tasks := n + given.get("spares", 0)) > MAX_TASKS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import pickle
 import secrets
 import time
 import traceback
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gangline
+from gangline._errors import GroupAborted
 from gangline.launch._coordinator import Coordinator
 from gangline.launch._policy import backoff
 
@@ -21,7 +23,7 @@ class Outcome:
     """How one task ended. A runner makes one itself, with an `error`, for a task that it lost."""
 
     rank: int | None
-    error: "gangline.GroupAborted | None" = None
+    error: GroupAborted | None = None
     pickled_result: bytes = b""
 
 
@@ -38,7 +40,7 @@ def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: An
         with gangline.join(**settings) as group:
             rank, generation = group.rank, group.generation
             return Outcome(rank, pickled_result=cloudpickle.dumps(fn(group, *args)))
-    except gangline.GroupAborted as error:
+    except GroupAborted as error:
         return Outcome(rank, error)
     except (Exception, SystemExit) as error:
         return raised(error, rank, generation)
@@ -47,7 +49,7 @@ def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: An
 def raised(error: BaseException, rank: int | None, generation: int) -> Outcome:
     who = "a task" if rank is None else f"rank {rank}"
     headline = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-    cause = gangline.GroupAborted(
+    cause = GroupAborted(
         f"{who} raised {headline}",
         generation=generation,
         rank=rank,
@@ -72,8 +74,6 @@ def run_attempts(
     at the first failure, and should then stop the other tasks. An exception from `start` is passed
     on and not retried. Once the restarts are spent, the last attempt's first cause is raised.
     """
-    import pickle
-
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
     job = secrets.token_hex(4)
@@ -99,7 +99,7 @@ def _attempt(
     coordinator: Coordinator,
     job: str,
     attempt: int,
-) -> "list[Outcome] | gangline.GroupAborted":
+) -> list[Outcome] | GroupAborted:
     settings = {"address": coordinator.address, "token": coordinator.token, "group": "default"}
     outcomes = start({**settings, "job": job, "generation": attempt})
     succeeded = []
@@ -109,14 +109,12 @@ def _attempt(
         for outcome in outcomes:
             if outcome.error is not None:
                 # Asked before the other tasks are stopped, whose deaths would be verdicts too.
-                return first_cause(outcome.error, coordinator.first_cause("default", job))
+                return _first_cause(outcome.error, coordinator.first_cause("default", job))
             succeeded.append(outcome)
     return succeeded
 
 
-def first_cause(
-    seen: "gangline.GroupAborted", verdict: "gangline.GroupAborted | None"
-) -> "gangline.GroupAborted":
+def _first_cause(seen: GroupAborted, verdict: GroupAborted | None) -> GroupAborted:
     """The coordinator's verdict, unless the runner saw that same failure and so knows more."""
     if verdict is None or (verdict.rank, verdict.reason) == (seen.rank, seen.reason):
         return seen

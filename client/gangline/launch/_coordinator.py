@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Self
 
-import gangline
+from gangline._errors import GroupAborted
 from gangline.launch._process import Process, describe_status
 from gangline.launch._status import Verdict, read_group
 
@@ -52,7 +52,7 @@ class Coordinator:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def first_cause(self, group: str, job: str | None = None) -> "gangline.GroupAborted | None":
+    def first_cause(self, group: str, job: str | None = None) -> GroupAborted | None:
         """Why the group's last generation ended, if that was a failure and the coordinator knows.
 
         With `job`, only that job's generations count. The coordinator's own death is a cause too.

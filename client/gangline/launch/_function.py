@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
-import gangline
+from gangline._errors import GroupAborted
 from gangline.launch._attempts import Outcome, run_attempts
 from gangline.launch._child import GRACE, Child
 from gangline.launch._discovery import count_cores, reserve_devices
@@ -97,7 +97,7 @@ def _outcome(child: Child, answer: IO[bytes], attempt: int) -> Outcome:
     try:
         outcome: Outcome = pickle.load(answer)
     except (EOFError, pickle.UnpicklingError):
-        error = gangline.GroupAborted(
+        error = GroupAborted(
             f"{child.task} {describe_status(child.process.wait())} before it returned",
             generation=attempt,
             rank=child.task.rank,

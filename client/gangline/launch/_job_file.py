@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,19 @@ def _job(document: dict[str, Any]) -> Job:
     roles = {name: _role(name, table) for name, table in tables.items()}
     if (total := sum(role.replicas for role in roles.values())) > MAX_TASKS:
         raise LaunchError(f"roles: {total} replicas in all, but the limit is {MAX_TASKS}")
-    return job_of_roles(roles)
+    job = job_of_roles(roles)
+    for name, role in roles.items():
+        for other in job.groups:
+            if role.group and role.group != other and _folded(role.group) == _folded(other):
+                raise LaunchError(
+                    f"roles.{name}.group: {role.group!r} and {other!r} would be two groups; "
+                    "spell them alike, or more differently"
+                )
+    return job
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 
 def _role(name: str, table: Any) -> Role:

@@ -72,7 +72,7 @@ def launch(job: Job, options: Options) -> int:
 def _muster(machines: Machines, job: Job, size: int) -> Job:
     """Turns this machine's part of a gang into the whole."""
     role, members = job.roles[""], job.size(job.groups[0])
-    flags = {"--size": size, "--min-size": job.min_size, "--max-restarts": role.restart_limit}
+    flags = {"--min-size": job.min_size, "--max-restarts": role.restart_limit}
     machines.muster(Offer(members, len(job.tasks) - members, dict(flags)), size)
     counts = [(offer.members, offer.spares) for offer in machines.offers]
     return job_of_gang(role, counts, job.min_size)

@@ -15,6 +15,9 @@ from typing import Any, Self
 import msgspec
 
 import gangline
+from gangline._errors import GanglineError, GroupAborted
+from gangline._network import is_loopback
+from gangline._settings import split_address
 from gangline.launch._environment import free_ports
 from gangline.launch._events import Broken, Event, Lost
 from gangline.launch._job import LaunchError
@@ -59,7 +62,7 @@ class Machines:
         self._leaving = threading.Event()
         self._thread: threading.Thread | None = None
         # Under Slurm or Kubernetes, this process's environment may describe a task.
-        os.environ.update(GANGLINE_RANK="", GANGLINE_SIZE="")
+        os.environ.update(GANGLINE_RANK="")
         for setting in ("MIN_SIZE", "SPARE", "ROLE", "DEVICES", "GENERATION"):
             os.environ.pop(f"GANGLINE_{setting}", None)
 
@@ -77,7 +80,7 @@ class Machines:
             self._gather(offer, size)
             self._present = list(range(len(self.offers)))
             self._group = self._close_ranks()
-        except gangline.GanglineError as error:
+        except GanglineError as error:
             raise LaunchError(
                 f"the launchers of group {self._name!r} cannot meet: {error}"
             ) from None
@@ -85,14 +88,14 @@ class Machines:
     def _gather(self, offer: Offer, size: int) -> None:
         timeout = float(os.environ.get("GANGLINE_JOIN_TIMEOUT") or _MUSTER_TIMEOUT)
         deadline, reported = time.monotonic() + timeout, None
-        group = self._join(f"{self._name}.muster", min_size=1)
+        group = self._join(f"{self._name}.muster", size=size, min_size=1)
         try:
             while True:
                 try:
                     self.offers = _exchange(group, offer)
                     total = _count(self.offers, size)
                     if total == size:
-                        self.machine, self.master_host = group.rank, group.task_infos()[0].address
+                        self.machine, self.master_host = group.rank, self._first_host(group)
                         return
                     state = f"the launchers so far bring {total} of {size} tasks"
                     if time.monotonic() > deadline:
@@ -103,11 +106,16 @@ class Machines:
                     if not group.spares:
                         time.sleep(_TICK)
                         continue
-                except gangline.GroupAborted:
+                except GroupAborted:
                     pass  # a launcher has come or gone
                 group = group.rejoin()
         finally:
             group.close()
+
+    def _first_host(self, group: "gangline.Group") -> str:
+        """Machine 0's address. If it joined over loopback, it is where the coordinator is."""
+        host = split_address(group.task_infos()[0].address, "address")[0]
+        return split_address(self._address, "address")[0] if is_loopback(host) else host
 
     def _join(self, group: str, **settings: Any) -> "gangline.Group":
         return gangline.join(
@@ -140,9 +148,9 @@ class Machines:
         message = "another launcher has ended"
         try:
             self._exchange_events()
-        except gangline.GroupAborted as error:
+        except GroupAborted as error:
             message = _lost_launcher(error)
-        except gangline.GanglineError as error:
+        except GanglineError as error:
             message = (
                 f"the launchers lost touch, and could not meet again at the coordinator "
                 f"{self._address} within {self._patience:g} s: {error}"
@@ -164,7 +172,7 @@ class Machines:
                 ours = _Post(self.machine, number, self._pending.copy(), leaving, last_round)
             try:
                 posts = _exchange(self._group, ours)
-            except gangline.GroupAborted as error:
+            except GroupAborted as error:
                 self._regroup(error)
                 continue
             ahead = max(posts, key=lambda post: post.round)
@@ -179,7 +187,7 @@ class Machines:
             if level and any(post.leaving for post in posts):
                 return
 
-    def _regroup(self, error: "gangline.GroupAborted") -> None:
+    def _regroup(self, error: GroupAborted) -> None:
         """Meets again after the coordinator's restart or, in an elastic job, a machine's loss."""
         if error.reason != "coordinator":
             if not self._elastic or error.rank in (None, self._group.rank):
@@ -209,5 +217,5 @@ def _count(offers: list[Offer], size: int) -> int:
     return sum(counts)
 
 
-def _lost_launcher(error: "gangline.GroupAborted") -> str:
+def _lost_launcher(error: GroupAborted) -> str:
     return f"a launcher is lost: among the launchers, {str(error).splitlines()[0]}"

@@ -18,6 +18,8 @@ import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from gangline.launch._events import (
     Action,
     Broken,
@@ -128,7 +130,7 @@ class Policy:
             tasks.discard(task)
         if expected:
             if gang.failure and gang.failure.culprit == task and event.status and not event.stopped:
-                gang.failure.exit = event
+                gang.failure.exit = replace(event, verdict=gang.failure.exit.verdict)
         elif event.status == 0:
             self._succeeded(task)
         elif not self._excused(task, event):

@@ -3,12 +3,12 @@
 import os
 import socket
 from collections.abc import Sequence
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 
-import gangline
-from gangline_coord.protocol.messages import DEFAULT_PORT
+from gangline._errors import GroupAborted, aborted
+from gangline._settings import split_address
 from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, Status
 
 _TIMEOUT = 2.0
@@ -24,9 +24,8 @@ class Verdict(msgspec.Struct, frozen=True):
     rank: int | None = None
     generation: int = 0
 
-    def error(self) -> "gangline.GroupAborted":
-        kinds = {"mismatch": gangline.CallMismatch, "timeout": gangline.CallTimeout}
-        return kinds.get(self.reason, gangline.GroupAborted)(**msgspec.structs.asdict(self))
+    def error(self) -> GroupAborted:
+        return aborted(**msgspec.structs.asdict(self))
 
 
 class GroupView(msgspec.Struct, frozen=True):
@@ -39,18 +38,11 @@ class GroupView(msgspec.Struct, frozen=True):
     frozen: Sequence[int] = ()  # expelled for their silence, and not back since
 
 
-def split_address(address: str) -> tuple[str, int]:
-    parts = urlsplit(f"//{address}")
-    if not parts.hostname or parts.path or parts.username or " " in address:
-        raise ValueError("it must be HOST or HOST:PORT")
-    return parts.hostname, parts.port or DEFAULT_PORT
-
-
 def read_group(address: str, token: str | None, group: str, job: str | None) -> GroupView:
     """Raises `PermissionError` for a wrong token, and `OSError` if no coordinator answers."""
     import http.client  # slow to import, and of no use to most jobs
 
-    connection = http.client.HTTPConnection(*split_address(address), timeout=_TIMEOUT)
+    connection = http.client.HTTPConnection(*split_address(address, "address"), timeout=_TIMEOUT)
     headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
     try:
         connection.request("GET", f"{STATUS_PATH}?{urlencode({'group': group})}", headers=headers)

@@ -1,0 +1,84 @@
+"""Several launchers, each standing for a machine, and a coordinator of their own."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+WORKER = Path(__file__).with_name("worker.py")
+SLEEP = ("sh", "-c", "echo up; sleep 600")
+
+
+@pytest.fixture
+def machines(launch, serve):
+    def machines(counts, flags, *command, size=None):
+        server = serve()
+        shared = f"--address {server.address} --group g --size {size or sum(counts)} {flags}"
+        return server, [launch(f"-n {count} {shared}", *command) for count in counts]
+
+    return machines
+
+
+def test_a_restart_and_the_first_cause_reach_every_machine(machines, write):
+    write(
+        "task.py",
+        """
+        import gangline, numpy, os, sys, time
+        with gangline.join() as group:
+            total = group.all_reduce(numpy.array([group.rank]))[0]
+            print(group.generation, total, os.environ["MASTER_PORT"])
+            group.barrier()
+        sys.exit(6) if group.rank == 2 else time.sleep(600)
+        """,
+    )
+    _, launchers = machines([1, 2], "--max-restarts 1", "task.py")
+    for launcher in launchers:
+        assert launcher.ends_with(6).err.endswith("first cause: rank 2 exited with status 6\n")
+    lines = re.findall(r"\[(\d)\] (\d) 3 (\d+)", "".join(launcher.out for launcher in launchers))
+    assert sorted(line[:2] for line in lines) == [(r, g) for r in "012" for g in "01"]
+    assert len({port for *_, port in lines}) == 1
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, 1)])
+def test_one_launcher_s_end_ends_the_others(machines, number, status):
+    _, (first, second) = machines([1, 1], "--max-restarts 3", *SLEEP)
+    first.expect("up")
+    second.expect("up")
+    first.process.send_signal(number)
+    assert re.search("stopped by SIGTERM|a launcher is lost", second.ends_with(status).err)
+
+
+def test_every_launcher_ends_when_the_coordinator_dies_for_good(machines, launch):
+    server, launchers = machines([1, 1], "--coordinator-timeout 2", *SLEEP)
+    launchers.append(launch(f"--address {server.address} --coordinator-timeout 2", *SLEEP))
+    for launcher in launchers:
+        launcher.expect("up")
+    server.process.kill()
+    for launcher in launchers:
+        assert re.search(
+            f"failed: .*coordinator.* {server.address}.* 2 s", launcher.ends_with(1).err
+        )
+
+
+def test_launchers_that_bring_too_many_tasks_are_refused(machines):
+    _, launchers = machines([2, 2], "", *SLEEP, size=3)
+    for launcher in launchers:
+        assert "2 + 2 tasks, which is more than --size 3" in launcher.ends_with(2).err
+        assert launcher.out == ""
+
+
+@pytest.mark.slow
+def test_an_elastic_job_outlives_the_coordinator_s_restart_and_a_machine(machines, serve, tmp_path):
+    server, (first, second) = machines([1, 1], "--min-size 1", WORKER)
+    first.expect("stepping")
+    second.expect("stepping")
+    server.process.kill()
+    server.wait()
+    serve(port=server.address.rpartition(":")[2])
+    first.expect("size 2 from step [1-9]")
+    second.process.kill()
+    first.expect("size 1 from step [1-9]")
+    first.expect("a launcher is lost")
+    (tmp_path / "finish").touch()
+    assert "finished with size 1" in first.ends_with(0).out

@@ -1,0 +1,251 @@
+"""The launcher's decisions, with no process and no clock."""
+
+import random
+import signal
+
+import pytest
+
+from gangline.launch._events import Broken, Exited, Interrupted, Lost, Seen, Start
+from gangline.launch._job import Role, job_of_gang, job_of_roles
+from gangline.launch._policy import Policy, backoff
+from gangline.launch._status import Verdict
+from gangline.launch._summary import summarise
+
+
+def role(**settings):
+    return Role(["true"], **settings)
+
+
+class Scene:
+    """Plays events by task name, and answers with the actions as text."""
+
+    def __init__(self, job):
+        self.policy = Policy(job)
+        self.positions = {task.name: i for i, task in enumerate(job.tasks)}
+        self.policy.begin()
+
+    def tell(self, event):
+        self.actions = self.policy.handle(event)
+        return [
+            f"{'replace' if a.replacement else 'start'} {a.task.name} in {a.attempt}"
+            if isinstance(a, Start)
+            else f"stop {a.task.name}{' later' if a.delay else ''}"
+            for a in self.actions
+        ]
+
+    def exit(self, name, status, **facts):
+        return self.tell(Exited(self.positions[name], status, **facts))
+
+    def stopped(self, *names):
+        return [line for name in names for line in self.exit(name, -signal.SIGTERM, stopped=True)]
+
+    def outcome(self):
+        assert self.policy.over
+        text, status = summarise(self.policy)
+        return status, text
+
+
+def gang(n, restarts=0, min_size=None, spares=0):
+    return Scene(job_of_gang(role(max_restarts=restarts), [(n, spares)], min_size))
+
+
+def roles(**named):
+    return Scene(job_of_roles(named))
+
+
+def test_a_job_succeeds_when_its_last_task_does():
+    scene = gang(2)
+    assert scene.exit("1", 0) == []
+    assert not scene.policy.over
+    scene.exit("0", 0)
+    assert scene.outcome() == (0, "")
+
+
+def test_a_gang_restarts_only_once_all_of_it_has_stopped():
+    scene = gang(3, restarts=1)
+    assert scene.exit("1", 7) == ["stop 0", "stop 2"]
+    assert scene.stopped("0") == []
+    assert scene.stopped("2") == ["start 0 in 1", "start 1 in 1", "start 2 in 1"]
+    scene.exit("2", -signal.SIGSEGV)
+    scene.stopped("0", "1")
+    status, text = scene.outcome()
+    assert status == 139
+    assert "attempt 0, at 0.0 s: rank 1 exited with status 7; restarting" in text
+    assert text.endswith("first cause: rank 2 was killed by SIGSEGV\n")
+
+
+def test_the_verdict_names_the_cause_though_a_bystander_exits_first():
+    scene = gang(3)
+    verdict = Verdict("raised", "rank 2 raised ValueError", "Traceback\nValueError: x", rank=2)
+    assert scene.exit("0", 1, verdict=verdict) == ["stop 1", "stop 2 later"]
+    scene.exit("1", 1)
+    scene.exit("2", 5)
+    status, text = scene.outcome()
+    assert status == 5
+    assert text.endswith("rank 2 exited with status 5\n  Traceback\n  ValueError: x\n")
+
+
+def test_a_frozen_task_is_the_cause_but_its_sigterm_is_not_the_status():
+    scene = gang(2)
+    scene.exit("0", 1, verdict=Verdict("unresponsive", "rank 1 went silent", rank=1))
+    scene.stopped("1")
+    assert scene.outcome() == (1, "gangline: the job failed; first cause: rank 1 went silent\n")
+
+
+def test_back_off_doubles_up_to_a_limit_and_resets_after_a_long_run():
+    assert [backoff(k, ran=1) for k in (0, 1, 2, 10, 10**6)] == [0.1, 0.2, 0.4, 5, 5]
+    assert backoff(10, ran=3600) == 0.1
+    assert backoff(10, ran=1, longest=0) == 0
+
+
+def test_an_elastic_gang_replaces_then_shrinks_then_fails():
+    scene = gang(3, restarts=1, min_size=2)
+    assert scene.exit("1", -9, at=0) == ["replace 1 in 0"]
+    assert scene.exit("2", -9, at=100) == []
+    assert scene.exit("1", 4, at=200) == ["stop 0"]
+    scene.stopped("0")
+    assert scene.outcome()[0] == 4
+
+
+def test_losing_every_holder_restarts_the_whole_gang_and_says_so():
+    scene = gang(2, restarts=1, min_size=1)
+    assert scene.exit("0", -9) == ["replace 0 in 0"]
+    assert scene.exit("1", -9) == ["stop 0"]  # that replacement never got the state
+    assert scene.stopped("0") == ["start 0 in 1", "start 1 in 1"]
+    scene.exit("0", 0)
+    scene.exit("1", 0)
+    assert "no process that held the state is left; restarting the whole" in scene.outcome()[1]
+
+
+def test_spares_alone_do_not_carry_a_job_on():
+    scene = gang(1, min_size=1, spares=1)
+    assert scene.exit("0", -9) == ["stop spare-0"]
+    scene.stopped("spare-0")
+    assert scene.outcome()[0] == 137
+
+
+def test_a_spare_that_became_a_member_holds_the_state():
+    scene = gang(2, min_size=1, spares=1)
+    scene.exit("0", -9)
+    scene.tell(Seen(0, members=[1, 2], spares=[]))
+    assert scene.exit("1", -9) == []
+    scene.exit("spare-0", 0)
+    assert scene.outcome()[0] == 0
+
+
+def test_spares_left_over_at_the_end_are_stopped():
+    scene = gang(1, min_size=1, spares=1)
+    assert scene.exit("0", 0) == ["stop spare-0"]
+    scene.stopped("spare-0")
+    assert scene.outcome() == (0, "")
+
+
+def test_a_spare_not_known_to_be_idle_may_finish_its_work():
+    scene = gang(2, min_size=1, spares=1)
+    scene.exit("0", -9)
+    scene.tell(Seen(0, members=[1, 2], spares=[]))
+    assert scene.exit("1", 0) == []
+
+
+def test_a_failure_after_the_work_has_finished_is_not_hidden_by_a_replacement():
+    scene = gang(2, restarts=3, min_size=1)
+    assert scene.exit("0", 1, job_finished=True) == ["stop 1"]
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_dominant_role_ends_the_job_with_its_outcome(status):
+    scene = roles(chief=role(dominant=True), ps=role(restart="always"))
+    assert scene.exit("chief-0", status) == ["stop ps-0"]
+    scene.stopped("ps-0")
+    assert scene.outcome()[0] == status
+
+
+def test_a_dominant_role_ends_when_all_its_replicas_have():
+    scene = roles(worker=role(dominant=True, replicas=2), ps=role())
+    assert scene.exit("worker-0", 0) == []
+    assert scene.exit("worker-1", 0) == ["stop ps-0"]
+
+
+def test_a_failed_role_that_may_not_restart_fails_the_job():
+    scene = roles(chief=role(dominant=True), ps=role())
+    assert scene.exit("ps-0", 2) == ["stop chief-0"]
+    scene.exit("chief-0", 0, stopped=True)
+    assert scene.outcome()[0] == 2
+
+
+def test_the_role_at_fault_decides_whether_a_shared_group_restarts():
+    worker = role(restart="on-failure", group="chief")
+    scene = roles(chief=role(dominant=True), worker=worker, board=role())
+    assert scene.exit("chief-0", 1, verdict=Verdict("died", "", rank=1)) == ["stop worker-0 later"]
+    assert scene.exit("worker-0", -9) == ["start chief-0 in 1", "start worker-0 in 1"]
+
+
+def test_a_dominant_role_may_leave_the_group_and_take_its_time():
+    scene = roles(chief=role(dominant=True), worker=role(group="chief"))
+    assert scene.exit("worker-0", 1, verdict=Verdict("left", "", rank=0)) == []
+    scene.exit("chief-0", 0)
+    assert scene.outcome()[0] == 0
+
+
+def test_always_restarts_after_success_too_up_to_its_limit():
+    scene = roles(board=role(restart="always", max_restarts=1))
+    assert scene.exit("board-0", 0) == ["start board-0 in 1"]
+    assert scene.exit("board-0", 0) == []
+    assert scene.outcome()[0] == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_is_passed_on_and_nothing_restarts(number):
+    scene = gang(2, restarts=5)
+    scene.tell(Interrupted(number))
+    assert [action.signal for action in scene.actions] == [number, number]
+    assert scene.exit("0", 1) + scene.exit("1", 1) == []
+    assert scene.outcome()[0] == 128 + number
+
+
+@pytest.mark.parametrize(("min_size", "actions"), [(2, []), (3, ["stop 0", "stop 1"])])
+def test_a_lost_machine_ends_the_job_unless_enough_tasks_remain(min_size, actions):
+    scene = Scene(job_of_gang(role(), [(2, 0), (2, 0)], min_size))
+    assert scene.tell(Lost([1], "gone")) == actions
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_order_of_exits_ends_the_job_and_never_starts_a_task_twice(seed):
+    rng = random.Random(seed)
+    if seed % 2:
+        job = job_of_gang(role(max_restarts=3), [(3, rng.randrange(2))], rng.choice([None, 1, 3]))
+    else:
+        kinds = [rng.choice(["never", "on-failure", "always"]) for _ in range(3)]
+        job = job_of_roles(
+            {
+                name: role(
+                    replicas=2,
+                    restart=kind,
+                    max_restarts=0 if kind == "never" else 2,
+                    dominant=kind != "always" and rng.random() < 0.3,
+                    group=rng.choice([None, "shared"]),
+                )
+                for name, kind in zip("abc", kinds, strict=True)
+            }
+        )
+    policy, running = Policy(job), {}
+    actions = policy.begin()
+    for _ in range(200):
+        for action in actions:
+            if isinstance(action, Start):
+                assert action.task not in running and not policy.ending
+                running[action.task] = action.attempt
+                same_group = {n for task, n in running.items() if task.group == action.task.group}
+                assert same_group == {action.attempt}
+        assert policy.over == (not running)
+        if policy.over:
+            return
+        if rng.random() < 0.02:
+            actions = policy.handle(Broken("trouble"))
+            continue
+        task = rng.choice(list(running))
+        del running[task]
+        verdict = rng.choice([None, Verdict(rng.choice(["died", "left"]), "", rank=0)])
+        status = rng.choice([0, 0, 1, -9])
+        actions = policy.handle(Exited(job.tasks.index(task), status, verdict=verdict))
+    pytest.fail("the job never ended")

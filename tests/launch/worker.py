@@ -1,0 +1,23 @@
+"""An elastic task that counts steps until the file `finish` appears."""
+
+import os
+import time
+
+import gangline.elastic
+import numpy as np
+
+import gangline
+
+
+def train(group, state):
+    print(f"member pid {os.getpid()} size {group.size} from step {state['step']}")
+    while not group.all_reduce(np.array([os.path.exists("finish")]), op="or")[0]:
+        state["step"] += 1
+        state.commit()
+        if state["step"] == 3:
+            print("stepping")
+        time.sleep(0.02)
+    print(f"finished with size {group.size}")
+
+
+gangline.elastic.run(train, gangline.elastic.State(step=0), grow=True)
