@@ -24,10 +24,10 @@ def run(plan: Plan, members: int | None, transport: str | None) -> tuple[int, Ou
     """Starts `members`, or with None joins the job around it. Returns a rank and the outcome."""
     passes = {GANGLINE: {"GANGLINE_TRANSPORT": transport} if transport else {}}
     if plan.device == "cuda" and os.environ.get(_IPC) != "0":
-        group = os.environ.get("GANGLINE_GROUP", "default") + "-without-ipc"
         passes[WITHOUT_IPC] = passes[GANGLINE] | {_IPC: "0"}
-        if members is None:
-            passes[WITHOUT_IPC]["GANGLINE_GROUP"] = group
+        if members is None:  # a group of its own, since slower members may still be in the first
+            group = os.environ.get("GANGLINE_GROUP", "default")
+            passes[WITHOUT_IPC]["GANGLINE_GROUP"] = f"{group}-without-ipc"
     outcomes = []
     with _progress_bar(len(passes) * len(plan.steps())) as advance:
         for name, settings in passes.items():

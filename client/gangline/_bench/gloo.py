@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -47,7 +48,7 @@ def beside(group: Group) -> Iterator[Library]:
     """Joins a Gloo group with the same members and ranks as `group`."""
     from torch.distributed import TCPStore
 
-    addresses = [task.address for task in group.task_infos()]
+    addresses = [urlsplit(f"//{task.address}").hostname or "" for task in group.task_infos()]
     if group.rank == 0:
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in addresses[0] else socket.AF_INET

@@ -33,6 +33,7 @@ _OPERATORS: dict[str, np.ufunc] = {
 }
 _PERIOD = 1021  # a prime, so that a block in the wrong place shows
 _LARGEST = 2
+_finfo: Any = ml_dtypes.finfo  # numpy's does not know bfloat16
 
 
 @dataclass(frozen=True)
@@ -57,13 +58,13 @@ class Load:
     def tolerance(self) -> float:
         if self.op != "mean" or self.dtype.kind in "biu":
             return 0
-        return 4 * float(ml_dtypes.finfo(ml_dtypes.bfloat16 if self.compress else self.dtype).eps)
+        return 4 * float(_finfo(ml_dtypes.bfloat16 if self.compress else self.dtype).eps)
 
     def calls_before_overflow(self, members: int) -> int:
         """Each sum in place multiplies the values by the number of members."""
         if self.op != "sum" or self.dtype.kind in "biu" or members == 1:
             return sys.maxsize
-        room = float(ml_dtypes.finfo(self.dtype).max) / _LARGEST
+        room = float(_finfo(self.dtype).max) / _LARGEST
         return max(1, math.floor(math.log(room, members)) - 1)
 
     def _pattern(self, rank: int) -> NDArray[Any]:

@@ -46,9 +46,11 @@ def bench(
     ] = None,
     sizes: Annotated[
         str, typer.Option(help="Array sizes in bytes, with commas between them.")
-    ] = "8,64,512,4K,32K,256K,2M,16M,128M",
-    dtype: Annotated[_DType, typer.Option(help="The arrays' element type.")] = "float32",
-    op: Annotated[_Op, typer.Option(help="For all_reduce and reduce_scatter.")] = "sum",
+    ] = "8, 64, 512, 4K, 32K, 256K, 2M, 16M, 128M",
+    dtype: Annotated[
+        _DType, typer.Option(metavar="NAME", help="A numpy name, or bfloat16.")
+    ] = "float32",
+    op: Annotated[_Op, typer.Option(help="The operator of reductions.")] = "sum",
     transport: Annotated[
         Literal["auto", "tcp"] | None, typer.Option(help="tcp turns shared memory off.")
     ] = None,
@@ -58,7 +60,7 @@ def bench(
     device: Annotated[
         Literal["cpu", "cuda"], typer.Option(help="Where the arrays are; cuda adds baselines.")
     ] = "cpu",
-    seconds: Annotated[float, typer.Option(min=0, help="Time to spend on each row.")] = 0.3,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="Time for each row.")] = 0.3,
     json: Annotated[bool, typer.Option("--json", help="Give JSON instead of tables.")] = False,
     output: Annotated[
         Path | None, typer.Option(dir_okay=False, help="Write to this file instead of printing.")
@@ -76,8 +78,6 @@ def bench(
         members = 2
     elif members is not None and "GANGLINE_ADDRESS" in os.environ:
         _fail("GANGLINE_ADDRESS names a job to join: leave out -n, or unset it to start members")
-    if not seconds <= 3600:
-        raise typer.BadParameter("a row can take an hour at most", param_hint="--seconds")
     plan = Plan(_collectives(collectives), _sizes(sizes), dtype, op, compress, device, seconds)
     _check_machine(plan, members or 1)
     _check_files(output, plot)
@@ -140,7 +140,7 @@ def _check_machine(plan: "Plan", members: int) -> None:
 
         try:
             cuda.require()
-        except (GanglineError, ImportError, RuntimeError) as error:
+        except GanglineError as error:
             _fail(str(error))
 
 
