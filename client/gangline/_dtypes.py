@@ -11,7 +11,8 @@ from gangline import _native
 def bfloat16() -> np.dtype[Any]:
     import ml_dtypes  # slow to load, and most programs never need it
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @cache

@@ -43,7 +43,7 @@ class Space:
         return footprint
 
     def plain(self, array: Array) -> Array:
-        """`array` itself if the engine can use its bytes as they lie, or else a copy that it can."""
+        """`array` itself if the engine can use its bytes as they lie, or else such a copy."""
         if is_plain(array):
             return array
         copy = self.empty(array.shape, array.dtype)

@@ -1,0 +1,131 @@
+"""A real GPU, through cupy."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gangline._arrays import bits_of_tensor, is_tensor
+from gangline._lane import Lane
+from gangline._space import Array, Space
+from gangline.cuda import require
+from gangline.cuda._gpu import Event, Peers, Pinned
+from gangline.cuda._ipc import IpcPeers
+from gangline.cuda._kept import keep
+from gangline.cuda._pipeline import GpuSpace
+
+cupy = require()
+runtime = cupy.cuda.runtime
+
+_PORTABLE = 1  # cudaHostAllocPortable: pinned for every device
+
+
+def view_on_gpu(objects: Sequence[Any]) -> tuple[Space, list[Array]]:
+    arrays = [_view(item) for item in objects]
+    devices = {array.device.id for array in arrays if array.size} or {arrays[0].device.id}
+    if len(devices) > 1:
+        raise ValueError(f"the arrays of one call must be on one GPU, not on {sorted(devices)}")
+    if len({is_tensor(item) for item in objects}) > 1:
+        raise ValueError("torch and cupy each have a stream of their own; use one kind in a call")
+    read_only = [a for a, item in zip(arrays, objects, strict=True) if _is_read_only(item)]
+    return GpuSpace(CupyGpu(devices.pop(), is_tensor(objects[0]), read_only)), arrays
+
+
+def _view(item: Any) -> Array:
+    """For another library's array, cupy itself orders its current stream after that library's."""
+    if isinstance(item, cupy.ndarray):
+        return item
+    if is_tensor(item):
+        tensor, dtype = bits_of_tensor(item)
+        array = cupy.from_dlpack(sys.modules["torch"].utils.dlpack.to_dlpack(tensor))
+        return array if dtype is None else array.view(dtype)
+    return cupy.from_dlpack(item) if hasattr(item, "__dlpack__") else cupy.asarray(item)
+
+
+def _is_read_only(item: Any) -> bool:
+    if isinstance(item, cupy.ndarray) or is_tensor(item):
+        return False
+    return bool(getattr(item, "__cuda_array_interface__", {"data": (0, False)})["data"][1])
+
+
+class CupyGpu:
+    def __init__(self, device: int, torch: bool, read_only: list[Array]) -> None:
+        self._device = device
+        self._read_only = read_only
+        self._torch = sys.modules["torch"] if torch else None
+        if self._torch:
+            self._caller = self._torch.cuda.current_stream(device)
+        else:
+            self._caller = cupy.cuda.get_current_stream(device)
+
+    def caller_mark(self) -> Event:
+        with cupy.cuda.Device(self._device):
+            return _mark(self._caller.cuda_stream if self._torch else self._caller.ptr)
+
+    @contextmanager
+    def activate(self, lane: Lane) -> Iterator[None]:
+        with cupy.cuda.Device(self._device):
+            self._work, self._up = keep(
+                lane,
+                (CupyGpu, lane.engine.id, self._device),
+                lambda: [cupy.cuda.Stream(non_blocking=True) for _ in range(2)],
+            )
+            with self._work:
+                yield
+
+    def work_mark(self) -> Event:
+        return _mark(self._work.ptr)
+
+    def upload_mark(self) -> Event:
+        return _mark(self._up.ptr)
+
+    def pinned(self, size: int) -> Pinned:
+        memory: Pinned = cupy.cuda.PinnedMemory(size, _PORTABLE)
+        return memory
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def empty_for_caller(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        # Both allocators reuse a freed block on the stream that allocated it, without waiting.
+        if self._torch is None:
+            with self._caller:
+                return cupy.empty(shape, dtype)
+        with self._torch.cuda.stream(self._caller):
+            kind = getattr(self._torch, dtype.name)
+            return _view(self._torch.empty(shape, dtype=kind, device=f"cuda:{self._device}"))
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def is_read_only(self, array: Array) -> bool:
+        return any(array is other for other in self._read_only)
+
+    def copy(self, target: Array, source: Array) -> None:
+        # As plain bits, which cupy copies unchanged and with one kernel for all dtypes of a size.
+        bits = f"u{size}" if (size := target.dtype.itemsize) <= 8 else target.dtype
+        cupy.copyto(target.view(bits), source.view(bits))
+
+    def download(self, host: int, device: int, size: int) -> None:
+        runtime.memcpyAsync(host, device, size, runtime.memcpyDefault, self._work.ptr)
+
+    def upload(self, device: int, host: int, size: int) -> None:
+        runtime.memcpyAsync(device, host, size, runtime.memcpyDefault, self._up.ptr)
+
+    def peers(self, lane: Lane) -> Peers | None:
+        if lane.size == 1 or os.environ.get("GANGLINE_CUDA_IPC") == "0":
+            return None
+        peers = keep(
+            lane, (IpcPeers, lane.engine.id), lambda: IpcPeers(cupy, lane, self._device, self._work)
+        )
+        return peers if peers.device == self._device else None
+
+
+def _mark(stream: int) -> Event:
+    event = cupy.cuda.Event(disable_timing=True)
+    runtime.eventRecord(event.ptr, stream)
+    marked: Event = event
+    return marked

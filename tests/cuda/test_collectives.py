@@ -1,0 +1,138 @@
+"""Every collective on GPU arrays: through the double, and on a GPU where there is one."""
+
+import asyncio
+import hashlib
+
+import numpy as np
+import pytest
+
+import gangline
+from tests.support.arrays import DTYPES, PLACEMENTS, assert_reduced, operators_for, sample
+
+LONG = (20 << 20) // 4 + 3  # elements of 4 bytes in two and a half chunks
+
+
+def ramp(rank, length=LONG):
+    return np.arange(length, dtype=np.int32) + rank
+
+
+def test_every_dtype_and_operator(gang, make_gpu):
+    def member(group):
+        gpu = make_gpu()
+        for dtype in DTYPES:
+            for op in operators_for(dtype):
+                inputs = [sample(rank, (7, 11), dtype, op) for rank in range(group.size)]
+                x = gpu.put(inputs[group.rank])
+                assert group.all_reduce(x, op) is x
+                assert_reduced(gpu.get(x), inputs, op)
+
+    gang(2, member)
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("on_gpu", [(0, 1, 2), (1,), (0, 2)], ids=str)
+def test_members_with_and_without_a_gpu_share_a_call(gang, make_gpu, placement, on_gpu):
+    def member(group):
+        gpu = make_gpu() if group.rank in on_gpu else None
+        values = sample(group.rank, (LONG,), np.dtype("float32"), "sum")
+        want = group.all_reduce(values.copy())
+        got = gpu.get(group.all_reduce(gpu.put(values))) if gpu else group.all_reduce(values)
+        assert np.abs(got - want).max() < 1e-6
+        return hashlib.sha1(got).digest()
+
+    assert len(set(gang(3, member, **PLACEMENTS[placement]))) == 1
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_views_lists_and_out(gang, make_gpu, transport):
+    def member(group):
+        gpu = make_gpu()
+        table = gpu.put(np.stack([ramp(group.rank), ramp(0)], axis=1))
+        group.all_reduce(table[::-1, 0])
+        assert (gpu.get(table) == np.stack([2 * ramp(0) + 1, ramp(0)], axis=1)).all()
+
+        square = ramp(group.rank, 900).reshape(30, 30)
+        square = gpu.put(np.asfortranarray(square) if group.rank else square)
+        assert (gpu.get(group.all_reduce(square)).ravel() == 2 * ramp(0, 900) + 1).all()
+
+        xs = [gpu.put(ramp(group.rank, length)) for length in (5, LONG, 0, 1000)]
+        xs.append(gpu.put(np.array(1.5)))
+        group.all_reduce(xs)
+        assert all((gpu.get(x) == 2 * ramp(0, len(x)) + 1).all() for x in xs[:-1])
+        assert gpu.get(xs[-1]) == 3
+
+        x = gpu.put(ramp(group.rank))
+        for out in (gpu.put(ramp(7)), table[:, 1]):
+            assert (gpu.get(group.all_reduce(x, out=out)) == 2 * ramp(0) + 1).all()
+        assert (gpu.get(x) == ramp(group.rank)).all()
+
+        with pytest.raises(ValueError, match="shares memory"):
+            group.all_reduce([x[:10], x[9:]])
+        with pytest.raises(ValueError, match="all in host memory or all on one GPU"):
+            group.all_reduce([x, np.ones(1)])
+
+    gang(2, member, transport=transport)
+
+
+@pytest.mark.parametrize("length", [2, 3 * LONG // 2])
+def test_the_other_collectives(gang, make_gpu, length):
+    def member(group):
+        gpu, rank = make_gpu(), group.rank
+        # The last member stays on the host.
+        put, get = (gpu.put, gpu.get) if rank < 2 else (np.array, np.array)
+        assert (get(group.broadcast(put(ramp(rank, length)), root=1)) == ramp(1, length)).all()
+
+        parts = [ramp(other, length * other // 2) for other in range(3)]
+        assert (get(group.all_gather(put(parts[rank]))) == np.concatenate(parts)).all()
+
+        want = np.array_split(3 * ramp(0, 2 * length) + 3, 3)[rank]
+        assert (get(group.reduce_scatter(put(ramp(rank, 2 * length)))) == want).all()
+
+        sent = [put(ramp(10 * rank + to, length + to))[::2] for to in range(3)]
+        for source, got in enumerate(group.all_to_all(sent)):
+            assert (get(got) == ramp(10 * source + rank, length + rank)[::2]).all()
+
+        x = put(ramp(rank, length))
+        if rank > 0:
+            group.recv(x, rank - 1)
+        if rank < 2:
+            group.send(x, rank + 1)
+        assert (get(x) == ramp(0, length)).all()
+
+    gang(3, member)
+
+
+@pytest.mark.parametrize("length", [10, LONG])
+def test_calls_wait_for_what_the_caller_has_queued(gang, make_gpu, length):
+    def member(group):
+        gpu = make_gpu()
+        x = gpu.put(np.zeros(length, np.float32))
+        gpu.fill_late(x, 1)
+        assert (gpu.get(group.all_reduce(x)) == 2).all()
+        gpu.fill_late(x, 5)
+        assert (gpu.get(group.all_reduce_async(x).result()) == 10).all()
+
+    gang(2, member)
+
+
+def test_the_asyncio_api(gang, make_gpu):
+    async def member(address, name):
+        gpu = make_gpu()
+        async with gangline.aio.join(address, group=name, size=2) as group:
+            x, y = gpu.put(ramp(group.rank)), gpu.put(np.array([group.rank]))
+            _, ranks = await asyncio.gather(group.all_reduce(x), group.all_gather(y))
+            assert (gpu.get(x) == 2 * ramp(0) + 1).all()
+            return gpu.get(ranks).tolist()
+
+    name = gang.name()
+    members = [
+        gang.spawn(lambda *args: asyncio.run(member(*args)), gang.address, name) for _ in range(2)
+    ]
+    assert [process.result() for process in members] == [[0, 1]] * 2
+
+
+def test_a_mismatch_is_found_as_on_the_host(gang, make_gpu):
+    def member(group):
+        group.all_reduce(make_gpu().put(ramp(0, LONG - group.rank)))
+
+    assert all(isinstance(error, gangline.CallMismatch) for error in gang.outcomes(2, member))

@@ -1,0 +1,189 @@
+"""What only a real GPU can show. The members share one card."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gangline
+from tests.support.arrays import DTYPES, OPERATORS, assert_reduced, operators_for, sample
+from tests.support.gang import tell
+from tests.support.gpus import RealGpu
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(150)]
+
+MIB = 1 << 20
+
+
+def count_downloads():
+    from gangline.cuda._cupy import CupyGpu
+
+    sizes, download = [], CupyGpu.download
+    CupyGpu.download = lambda *args: sizes.append(args[-1]) or download(*args)
+    return sizes
+
+
+def test_members_of_one_host_reduce_every_dtype_without_host_memory(gang):
+    def member(group):
+        gpu, downloads = RealGpu(), count_downloads()
+        for dtype in DTYPES:
+            for op in operators_for(dtype):
+                inputs = [sample(rank, (1009,), dtype, op) for rank in range(group.size)]
+                repeats = 2 * MIB // inputs[0].nbytes + 1
+                x = gpu.put(np.tile(inputs[group.rank], (repeats, 1)))
+                got = gpu.get(group.all_reduce(x, op))
+                assert (got == got[0]).all()
+                assert_reduced(got[0], inputs, op)
+        assert not downloads
+
+    gang(3, member)
+
+
+def test_the_gpu_kernel_keeps_subnormals_and_nans_as_numpy_does(gang):
+    def member(group):
+        gpu = RealGpu()
+        for dtype in DTYPES[9:]:
+            both = np.frombuffer(np.random.default_rng(1).bytes(8 * MIB), dtype).reshape(2, -1)
+            for op in ("sum", "min", "max", "prod")[: 3 if dtype.kind == "c" else 4]:
+                got = gpu.get(group.all_reduce(gpu.put(both[group.rank]), op))
+                with np.errstate(all="ignore"):
+                    want = OPERATORS[op](*both)
+                    assert ((got == want) | ((got != got) & (want != want))).all(), (op, dtype)
+        halves = np.tile(np.array([60000, 6e-8], np.float16), MIB)
+        assert (gpu.get(group.all_reduce(gpu.put(halves), "mean")) == halves).all()
+
+    gang(2, member)
+
+
+def test_a_list_larger_than_the_staging_buffer(gang):
+    def member(group):
+        cupy = RealGpu().cupy
+        xs = [cupy.arange(n, dtype="int32") + group.rank for n in (3, 50 * MIB + 1, 20 * MIB)]
+        group.all_reduce(xs)
+        assert all((x == 4 * cupy.arange(len(x), dtype="int32") + 6).all() for x in xs)
+
+    gang(4, member)
+
+
+def test_members_that_cannot_share_memory_go_through_the_host(gang):
+    def threads(address, name):
+        gpu, downloads = RealGpu(), count_downloads()
+
+        def member(_):
+            with gangline.join(address, group=name, size=2) as group:
+                x = gpu.put(np.ones(4 * MIB, np.float32))
+                return gpu.get(group.all_reduce(group.all_reduce(x))).max()
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(member, range(2))), sum(downloads)
+
+    assert gang.spawn(threads, gang.address, gang.name()).result() == ([4, 4], 64 * MIB)
+
+
+@pytest.mark.parametrize("length", [10, 4 * MIB])
+def test_any_stream_from_any_thread(gang, length):
+    def member(group):
+        gpu = RealGpu()
+        Stream = gpu.cupy.cuda.Stream
+
+        def work(stream):
+            with stream:
+                x = gpu.cupy.zeros(length, "float32")
+                gpu.fill_late(x, 1)
+                assert (group.all_reduce(x) == 2).all()
+                gpu.fill_late(x, 2)
+                assert (group.all_gather(x) == 2).all()
+
+        with ThreadPoolExecutor(1) as pool:
+            for stream in (Stream.null, Stream.ptds, Stream(), Stream(non_blocking=True)):
+                work(stream)
+                pool.submit(work, stream).result()
+
+    gang(2, member)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_call_does_not_wait_for_other_streams(gang, transport):
+    def member(group):
+        gpu = RealGpu()
+        x = group.all_reduce(gpu.put(np.ones(8 * MIB, np.float32)))
+        with gpu.cupy.cuda.Stream(non_blocking=True) as busy:
+            gpu.delay(3)
+        group.all_reduce(x)
+        assert not busy.done
+
+    gang(2, member, transport=transport)
+
+
+@pytest.mark.parametrize("length", [10, 4 * MIB])
+def test_torch_tensors_on_a_side_stream(gang, length):
+    pytest.importorskip("torch")
+
+    def member(group):
+        import torch
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for dtype in (torch.float32, torch.bfloat16, torch.int64):
+                table = torch.zeros(length, 2, dtype=dtype, device="cuda")
+                for x in (table[:, 0], table):
+                    torch.cuda._sleep(100_000_000)
+                    x.fill_(1)
+                    assert group.all_reduce(x) is x
+                    assert (x == 2).all()
+                gathered = group.all_gather(table)
+                assert (gathered.dtype, gathered.is_cuda) == (dtype, True)
+                assert torch.equal(gathered, torch.cat([table, table]))
+                assert (group.reduce_scatter(table) == 4).all()
+        assert len(group.all_gather(torch.zeros(0, 3, device="cuda"))) == 0
+
+    gang(2, member)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_survivors_of_a_kill_carry_on_with_the_same_gpu(gang, transport):
+    def member(group):
+        cupy = RealGpu().cupy
+        x = group.all_reduce(cupy.zeros(16 * MIB, "float32"))
+        tell()
+        with pytest.raises(gangline.GroupAborted) as caught:
+            while True:
+                group.all_reduce(x)
+        x.fill(1)
+        group = group.rejoin()
+        assert (group.all_reduce(x) == 2).all()
+        return caught.value.reason, caught.value.rank
+
+    *survivors, victim = gang.start(3, member, min_size=2, transport=transport)
+    for process in (*survivors, victim):
+        process.hear()
+    time.sleep(0.05)
+    victim.signal(signal.SIGKILL)
+    assert [process.result() for process in survivors] == [("died", 2)] * 2
+
+
+def test_a_real_cuda_error_is_the_cause(gang):
+    def member(group):
+        gpu = RealGpu()
+        x = group.all_reduce(gpu.put(np.ones(10)))
+        group.barrier()
+        if group.rank == 1:
+            crash = gpu.cupy.RawKernel('extern "C" __global__ void f() { __trap(); }', "f")
+            crash.compile()
+            gpu.delay(0.1)
+            crash((1,), (1,), ())
+        try:
+            group.all_reduce(x)
+        except Exception as error:
+            return error if group.rank == 0 else str(error)
+
+    seen, own = gang.outcomes(2, member)
+    assert (seen.reason, seen.rank) == ("raised", 1)
+    assert "cudaError" in own and own in str(seen)
+
+
+def test_the_status_page_can_learn_how_busy_the_gpu_is():
+    from gangline._usage import measure
+
+    assert 0 <= measure(["0"])["0"] <= 1
