@@ -5,7 +5,7 @@ import base64
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
@@ -15,7 +15,7 @@ from gangline._errors import JoinError
 from gangline._settings import Settings, split_address
 from gangline_coord.protocol import codec, messages
 
-_GOODBYE = 2.0  # the longest wait for the coordinator to take our last words
+_KEEPALIVE = 30  # seconds; the control connection may idle for days, and a NAT would forget it
 
 
 @dataclass
@@ -45,8 +45,12 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     headers = {"Authorization": f"Bearer {settings.token}"} if settings.token else {}
     async with AsyncExitStack() as stack:
+        # The default resolver is aiodns where that is installed, and its thread would outlive us.
+        connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver())
         session = await stack.enter_async_context(
-            aiohttp.ClientSession(headers=headers, raise_for_status=_explain_refusal)
+            aiohttp.ClientSession(
+                connector=connector, headers=headers, raise_for_status=_explain_refusal
+            )
         )
         async with asyncio.timeout(patience(settings)):
             try:
@@ -68,8 +72,6 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
             headers |= {"Host": authority, messages.PULSE_HEADER: welcome.key}
             connection = await _start_threads(settings, control, headers, welcome.public)
         stack.callback(connection.member.close)
-        # The pulse closes last: were it seen to close first, we would be taken for dead.
-        stack.push_async_callback(_hang_up, control)
         yield connection
 
 
@@ -89,11 +91,6 @@ async def _receive(control: aiohttp.ClientWebSocketResponse) -> messages.FromCoo
     return codec.decode_from_coordinator(frame.data)
 
 
-async def _hang_up(control: aiohttp.ClientWebSocketResponse) -> None:
-    with suppress(TimeoutError):
-        await asyncio.wait_for(control.close(), _GOODBYE)
-
-
 async def _start_threads(
     settings: Settings,
     control: aiohttp.ClientWebSocketResponse,
@@ -103,6 +100,9 @@ async def _start_threads(
     own = control.get_extra_info("socket")
     if own is None:
         raise ConnectionError("the connection closed")
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
+    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * patience(settings)))
     with ExitStack() as stack:
         pulse = stack.enter_context(socket.socket(own.family))
         await _upgrade(pulse, own.getpeername(), headers)

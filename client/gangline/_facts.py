@@ -8,7 +8,10 @@ from gangline import _codec, _collectives
 from gangline._errors import JoinError
 from gangline._lane import Lane
 from gangline._membership import Membership
+from gangline._remote import Remote
 from gangline._session import Session
+from gangline._settings import Settings
+from gangline._solo import Solo
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
@@ -27,6 +30,10 @@ class TaskInfo:
     info: Any
 
 
+def open_session(settings: Settings) -> Session:
+    return Solo(settings) if settings.address is None else Remote(settings)
+
+
 class GroupBase:
     def __init__(self, session: Session, lane: Lane, local_rank: int, local_size: int) -> None:
         """Not for users: call `join`."""
@@ -38,6 +45,7 @@ class GroupBase:
 
     @classmethod
     def _whole(cls, session: Session, membership: Membership) -> Self:
+        session.release_previous()
         formed = membership.formed
         lane = Lane(membership, WORLD, range(formed.size))
         return cls(session, lane, formed.local_rank, formed.local_size)
@@ -83,7 +91,7 @@ class GroupBase:
     @property
     def spares(self) -> int:
         """How many members waited for a place at the last barrier."""
-        return self._membership.spares
+        return self._lane.spares
 
     def abort(self, message: str = "no reason given") -> None:
         """Ends the generation. Every member's current or next call raises `GroupAborted`."""
@@ -98,7 +106,7 @@ class GroupBase:
         compress: str | None = None,
         timeout: float | None = None,
     ) -> Future[T]:
-        """Starts `all_reduce` in the background. Leave the arrays alone until the future is done."""
+        """Starts `all_reduce` in the background. Leave the arrays alone until it is done."""
         plain = out is None and compress is None and timeout is None
         return (plain and self._lane.post_plainly(x, op)) or self._lane.submit(
             timeout, _collectives.all_reduce, x, op, out, compress
@@ -133,14 +141,12 @@ class GroupBase:
     def _ask_to_rejoin(self) -> Future[Membership]:
         if not self._owns_session:
             raise JoinError("a subgroup cannot rejoin; rejoin its parent and split that again")
-        if self._session.membership is not self._membership:
-            raise JoinError("this group has already rejoined; use the one that rejoin() returned")
-        return self._session.join()
+        return self._session.join(self._membership)
 
     def _close(self, error: BaseException | None = None) -> None:
         """Leaves, as the cause of the generation's end if `error` is a failure."""
-        clean = error is None or (isinstance(error, SystemExit) and not error.code)
-        if error and not clean and not isinstance(error, GeneratorExit):
+        exits_well = isinstance(error, SystemExit) and not error.code
+        if error is not None and not exits_well and not isinstance(error, GeneratorExit):
             # After `rejoin`, the `with` block of the first group stands for the latest.
             latest = self._session.membership if self._owns_session else None
             (latest or self._membership).raised(error)

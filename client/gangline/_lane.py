@@ -15,6 +15,7 @@ from gangline._space import HOST, Space
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(slots=True)
@@ -40,6 +41,7 @@ class Lane:
         self.size = len(members)
         self.named_members = None if lane_id == WORLD else list(members)
         self.barriers = 0
+        self.spares = membership.formed.spares  # at this lane's last barrier or exchange
         self._pairs: dict[tuple[int, int], Lane] = {}
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -49,25 +51,32 @@ class Lane:
         """The lane that every member gets for the same `key`."""
         digest = hashlib.blake2b(repr((self.engine.id, key)).encode(), digest_size=8).digest()
         lane_id = int.from_bytes(digest) >> 1 | 1
-        return Lane(self.membership, lane_id, [self.members[seat] for seat in seats])
+        child = Lane(self.membership, lane_id, [self.members[seat] for seat in seats])
+        child.spares = self.spares
+        return child
 
     def pair(self, sender: int, receiver: int) -> "Lane":
         seats = (sender, receiver)
+        self.membership.check_process()
         with self._lock:
             if seats not in self._pairs:
                 self._pairs[seats] = self.child(seats, seats)
             return self._pairs[seats]
 
     def call(self, timeout: float | None, plan: Plan[T], *args: Any) -> T:
-        return self._run(*self._prepare(timeout, plan, args), blocking=True)
+        return self._issue(self._run, timeout, plan, args)
 
     def submit(self, timeout: float | None, plan: Plan[T], *args: Any) -> Future[T]:
+        def start(number: int, call: Call[T], timeout: float) -> Future[T]:
+            return self._queue(lambda: self._run(number, call, timeout, blocking=False))
+
+        self.membership.check_process()
         with self._lock:  # so that the queue is in the order of the numbers
-            prepared = self._prepare(timeout, plan, args)
-            return self._queue(lambda: self._run(*prepared, blocking=False))
+            return self._issue(start, timeout, plan, args)
 
     def post_plainly(self, x: T, op: str) -> Future[T] | None:
-        """Starts an all-reduce that needs the GIL only to settle its future, if this one is such."""
+        """Starts an all-reduce that needs the GIL only to settle its future, if this is one."""
+        self.membership.check_process()
         with self._lock:
             posted = self.engine.post_plainly(x, op)
             if posted is None:
@@ -85,22 +94,40 @@ class Lane:
     def explain(self, error: BaseException) -> BaseException:
         return self.membership.explain(error, self.engine, self.named_members)
 
-    def _prepare(
-        self, timeout: float | None, plan: Plan[T], args: tuple[Any, ...]
-    ) -> tuple[int, Call[T], float]:
-        number = self.engine.take_number()
+    def _issue(
+        self,
+        start: Callable[[int, Call[T], float], R],
+        timeout: float | None,
+        plan: Plan[T],
+        args: tuple[Any, ...],
+    ) -> R:
+        """Numbers a call and starts it. Any error but a bad argument ends the generation."""
+        refused = False
         try:
-            if timeout is None:
-                timeout = self.membership.settings.call_timeout
-            elif not isinstance(timeout, numbers.Real) or not timeout > 0:
-                raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-            return number, plan(self, *args), float(timeout)
-        except BaseException:
-            # The number stays used. If the others made this call well, our next is a mismatch.
-            self.engine.skip(number)
+            number = self.engine.take_number()
+            try:
+                seconds, call = self._seconds(timeout), plan(self, *args)
+            except Exception:
+                # The number stays used. If the others made this call well, our next is a mismatch.
+                self.engine.skip(number)
+                refused = True
+                raise
+            return start(number, call, seconds)
+        except BaseException as error:
+            if not refused:  # Ctrl-C can strike between any two steps, and strand the number
+                self.membership.raised(error)
             raise
 
-    def _run(self, number: int, call: Call[T], timeout: float, *, blocking: bool) -> T:
+    def _seconds(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self.membership.settings.call_timeout
+        if not isinstance(timeout, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+        if not timeout > 0:
+            raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
+        return float(timeout)
+
+    def _run(self, number: int, call: Call[T], timeout: float, blocking: bool = True) -> T:
         entered = False
         try:
             self.engine.enter(number, call.signature or _native.Signature(), timeout, blocking)
@@ -131,13 +158,11 @@ class Lane:
             else:
                 future.set_result(result)
 
+        self._jobs.put(settle)
         if self._thread is None:
-            if not self.membership.on_close(self._stop):
-                settle()  # it fails at once
-                return future
             self._thread = threading.Thread(target=self._work, name="gangline-calls", daemon=True)
             self._thread.start()
-        self._jobs.put(settle)
+            self.membership.on_close(self._stop)
         return future
 
     def _work(self) -> None:
@@ -148,6 +173,8 @@ class Lane:
     def _stop(self) -> None:
         with self._lock:
             thread, self._thread = self._thread, None
+            if thread is None:
+                return
             self._jobs.put(None)
-        if thread and thread is not threading.current_thread():
+        if thread is not threading.current_thread():
             thread.join()

@@ -67,4 +67,5 @@ def _meet(
         members=lane.named_members,
         final=final,
     )
+    lane.spares = release.spares
     return [] if value is None else [_codec.decode(each) for each in release.values or []]

@@ -1,11 +1,15 @@
-"""A member's place in one generation: what it has asked the coordinator, and how it all ended."""
+"""A member's place in one generation: what it has asked the coordinator, and how it all ended.
+
+Any thread may call in at any time, and so may a signal handler in the middle of another method,
+which rules out locks. Instead, each side of a race first publishes what it has done, and then looks
+at what the other side has.
+"""
 
 import os
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from gangline import _native, _network
 from gangline._errors import GroupAborted, aborted
@@ -13,10 +17,41 @@ from gangline._settings import Settings
 from gangline_coord.protocol import limits, messages
 from gangline_coord.protocol.messages import Ended, Report
 
+T = TypeVar("T")
+
+_GLANCES = 20  # a wait for the verdict is split, so that a pause of this process counts for little
+
+
+class _Once(Generic[T]):
+    """A value that can be waited for. The first `set` wins."""
+
+    def __init__(self) -> None:
+        self._offers: list[T] = []
+        self._gate = threading.Lock()
+        self._gate.acquire()
+        self._openers = iter([self._gate.release])
+
+    def set(self, value: T) -> None:
+        self._offers.append(value)
+        for open_gate in self._openers:
+            open_gate()
+
+    def is_set(self) -> bool:
+        return bool(self._offers)
+
+    def wait(self, seconds: float) -> bool:
+        if not self._offers and self._gate.acquire(timeout=seconds):
+            self._gate.release()
+        return self.is_set()
+
+    def get(self) -> T:
+        if not self._offers:
+            with self._gate:
+                pass
+        return self._offers[0]
+
 
 class Membership:
-    """Safe to use from any thread."""
-
     def __init__(
         self,
         settings: Settings,
@@ -28,27 +63,31 @@ class Membership:
         self.settings = settings
         self.formed = formed
         self.engine = engine
-        self.spares = formed.spares
         self._id = formed.generation_id
         self._send = send
         self._coordinator = coordinator
         self._pid = os.getpid()
-        self._lock = threading.RLock()  # a signal handler may abort or close
-        self._questions: dict[Hashable, Future[Any]] = {}
+        self._meetings: dict[Hashable, _Once[Any]] = {}  # by lane and call; None answers a failure
+        self._fetches: dict[Hashable, _Once[Any]] = {}  # these are answered after the verdict too
         self._report: Report | None = None
-        self._verdict: Future[Ended] = Future()
+        self._verdict: _Once[Ended] = _Once()
         self._tasks: list[messages.Task] | None = None
         self._cleanups: list[Callable[[], None]] = []
-        self._closed = False
+        self._cut_off = self._released = False
         if formed.contacts is not None:
             self._place(formed.contacts)
+
+    def check_process(self) -> None:
+        """A forked child has none of the threads, and may find their locks held for ever."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked child cannot use its parent's group")
 
     # Questions for the coordinator.
 
     def arrive(self, **fields: Any) -> messages.Release:
         message = messages.Arrive(self._id, **fields)
-        release: messages.Release = self._ask((message.lane, message.call), message)
-        self.spares = release.spares
+        answer = self._meetings[message.lane, message.call] = _Once[Any]()
+        release: messages.Release = self._ask(message, answer, too_late=self._verdict.is_set())
         return release
 
     def tasks(self) -> list[messages.Task]:
@@ -65,37 +104,29 @@ class Membership:
         self.engine.connect(*_network.place_peers(contacts, self.formed.rank, self._coordinator))
 
     def _fetch(self, what: Literal["roster", "contacts"]) -> Any:
-        return self._ask(what, messages.Fetch(self._id, what))
+        self.check_process()
+        answer = self._fetches.setdefault(what, _Once())
+        return self._ask(messages.Fetch(self._id, what), answer, too_late=self._cut_off)
 
-    def _ask(self, key: Hashable, message: messages.FromMember) -> Any:
-        with self._lock:
-            if self._closed or (self._verdict.done() and not isinstance(message, messages.Fetch)):
-                raise self.error()
-            answer = self._questions.get(key)
-            if answer is None:
-                answer = self._questions[key] = Future()
-                self._send(message)
-        if answer.result() is None:
-            raise self.error()
-        return answer.result()
+    def _ask(self, message: messages.FromMember, answer: _Once[Any], *, too_late: bool) -> Any:
+        if not too_late:
+            self._send(message)
+            if answer.get() is not None:
+                return answer.get()
+        raise self.error()
 
     def receive(self, message: messages.FromCoordinator) -> None:
         if getattr(message, "generation_id", None) != self._id:
             return
         match message:
             case messages.Release():
-                self._answer((message.lane, message.call), message)
+                _answer(self._meetings, (message.lane, message.call), message)
             case messages.Roster():
-                self._answer("roster", message)
+                _answer(self._fetches, "roster", message)
             case messages.Contacts():
-                self._answer("contacts", message)
+                _answer(self._fetches, "contacts", message)
             case Ended():
                 self._end(message)
-
-    def _answer(self, key: Hashable, message: object) -> None:
-        with self._lock:
-            if answer := self._questions.pop(key, None):
-                answer.set_result(message)
 
     # The end of the generation.
 
@@ -103,9 +134,10 @@ class Membership:
         self._tell(Report(self._id, "aborted", _clip(f"aborted the group: {message}")))
 
     def raised(self, error: BaseException) -> None:
-        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-        detail = "".join(traceback.format_exception(error))
-        self._tell(Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail)))
+        if not self._verdict.is_set():
+            summary = _summarize(error)
+            detail = "".join(traceback.format_exception(error))
+            self._tell(Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail)))
 
     def explain(
         self, error: BaseException, lane: _native.Lane, members: list[int] | None
@@ -125,19 +157,17 @@ class Membership:
     def _tell(self, report: Report) -> None:
         if os.getpid() != self._pid:
             return
-        with self._lock:
-            if self._report is None and not self._verdict.done():
-                self._report = report
-                self._send(report)
+        if self._report is None and not self._verdict.is_set():
+            self._report = report
+            self._send(report)
         self.engine.end()
 
     def error(self) -> GroupAborted:
         """Waits a short while for the verdict. Without one, goes by what this member saw."""
-        try:
-            self._verdict.result(max(1, 4 * self.formed.beat) + self.settings.liveness)
-        except TimeoutError:
-            self.cut_off("coordinator", "the coordinator gave no verdict")
-        ended = self._verdict.result()
+        longest = max(1, 4 * self.formed.beat) + self.settings.liveness
+        if not any(self._verdict.wait(longest / _GLANCES) for _ in range(_GLANCES)):
+            self.cut_off("coordinator", f"the coordinator gave no verdict in {longest:g} s")
+        ended = self._verdict.get()
         return aborted(
             ended.message,
             generation=self.formed.generation,
@@ -146,50 +176,58 @@ class Membership:
             detail=ended.detail,
         )
 
+    def leave(self) -> messages.Leave:
+        """Ends this member's calls, and returns what tells the coordinator how far it got."""
+        self.cut_off("left", f"rank {self.formed.rank} has closed its group")
+        return messages.Leave(self._id, self.engine.finished())
+
     def cut_off(self, reason: messages.Reason, message: str) -> None:
         """Ends the generation here, since no more will be heard from the coordinator."""
         me = self.formed.rank
         ended = Ended(self._id, reason, me if reason == "left" else None, message)
-        with self._lock:
-            # A link that breaks as the coordinator goes is most likely an effect of that.
-            if (seen := self._report) and seen.reason != "link":
-                subject = "" if seen.reason == "mismatch" else f"rank {me} "
-                blamed = me if seen.reason in ("raised", "aborted") else seen.peer
-                ended = Ended(self._id, seen.reason, blamed, subject + seen.message, seen.detail)
-            elif seen:
-                message += f", and the link to rank {seen.peer} broke: {seen.message}"
-                ended = Ended(self._id, reason, ended.rank, message)
-            self._closed = True
-            self._end(ended)
-            for key in list(self._questions):
-                self._answer(key, None)
+        # A link that breaks as the coordinator goes is most likely an effect of that.
+        if (seen := self._report) and seen.reason != "link":
+            subject = "" if seen.reason == "mismatch" else f"rank {me} "
+            blamed = me if seen.reason in ("raised", "aborted") else None
+            ended = Ended(self._id, seen.reason, blamed, subject + seen.message, seen.detail)
+        elif seen:
+            message += f", and the link to rank {seen.peer} broke: {seen.message}"
+            ended = Ended(self._id, reason, ended.rank, message)
+        self._end(ended)
+        self._cut_off = True
+        for key in self._fetches.copy():
+            _answer(self._fetches, key, None)
 
     def _end(self, ended: Ended) -> None:
-        with self._lock:
-            if not self._verdict.done():
-                self._verdict.set_result(ended)
-            for key in [key for key in self._questions if isinstance(key, tuple)]:
-                self._answer(key, None)
+        self._verdict.set(ended)
         self.engine.end()
+        for key in self._meetings.copy():
+            _answer(self._meetings, key, None)
 
-    def on_close(self, cleanup: Callable[[], None]) -> bool:
-        """Returns False, and does nothing, if it is too late for that."""
-        with self._lock:
-            if not self._closed:
-                self._cleanups.append(cleanup)
-            return not self._closed
+    def on_close(self, cleanup: Callable[[], None]) -> None:
+        """`release` calls `cleanup`, perhaps more than once. If that is past, this does."""
+        self._cleanups.append(cleanup)
+        if self._released:
+            cleanup()
 
-    def close(self, *, leaving: bool) -> None:
-        """Stops this member's calls and frees what they used: to leave, or else to rejoin."""
-        if not leaving:
-            self.cut_off("resize", f"generation {self.formed.generation} ended with rejoin()")
-        else:
-            if not self._verdict.done():
-                self._send(messages.Leave(self._id, self.engine.finished()))
-            self.cut_off("left", f"rank {self.formed.rank} has closed its group")
+    def release(self) -> None:
+        """Frees the links, threads and memory of a generation that has ended."""
+        self._released = True
         self.engine.close()
-        while self._cleanups:
-            self._cleanups.pop()()
+        for cleanup in self._cleanups:
+            cleanup()
+        self._cleanups.clear()
+
+
+def _answer(questions: dict[Hashable, _Once[Any]], key: Hashable, message: object) -> None:
+    if answer := questions.pop(key, None):
+        answer.set(message)
+
+
+def _summarize(error: BaseException) -> str:
+    """The first line of the error's type and text. A syntax error indents its source above that."""
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    return next(line for line in lines if not line.startswith(" "))
 
 
 def _clip(text: str) -> str:

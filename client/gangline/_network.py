@@ -1,7 +1,6 @@
 """A member's data ports, and how it reaches those of its peers."""
 
 import errno
-import ipaddress
 import os
 import secrets
 import socket
@@ -11,7 +10,10 @@ from pathlib import Path
 
 from gangline._errors import JoinError
 from gangline._settings import Settings, port_range, split_address
+from gangline_coord.protocol.access import is_loopback
 from gangline_coord.protocol.messages import Contact
+
+_IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
 def listen(
@@ -75,13 +77,6 @@ def place_peers(
     return peers, neighbours > len(os.sched_getaffinity(0))
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _address_of(interface: str) -> str:
     import psutil
 
@@ -95,9 +90,6 @@ def _address_of(interface: str) -> str:
         return interface
     usable = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items() if addresses)
     raise JoinError(f"interface is {interface!r}, but this host has only {usable}")
-
-
-_IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 
 def _bind(address: str, ports: range) -> socket.socket:

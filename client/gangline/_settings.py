@@ -1,7 +1,8 @@
-"""The settings of `join`: from its arguments, then GANGLINE_<NAME>, then the launcher's variables."""
+"""The settings of `join`: its arguments, then GANGLINE_<NAME>, then the launcher's variables."""
 
 import math
 import os
+import re
 import socket
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypedDict
@@ -12,6 +13,7 @@ from msgspec import Meta
 
 from gangline._errors import JoinError
 from gangline_coord.protocol import limits
+from gangline_coord.protocol.access import check_token
 from gangline_coord.protocol.messages import DEFAULT_PORT
 
 
@@ -87,7 +89,7 @@ def resolve(address: str | None, options: Options, env: Mapping[str, str] = os.e
     given: dict[str, Any] = {"address": address, **options}
     values = {name: value for name, value in given.items() if value is not None}
     for name in Settings.__struct_fields__:
-        if name not in values and (text := env.get(f"GANGLINE_{name.upper()}")):
+        if name not in values and (text := env.get(f"GANGLINE_{name.upper()}", "").strip()):
             values[name] = _from_variable(name, text)
     _add_launcher(values, env)
     for name in ("size", "min_size", "rank"):
@@ -137,8 +139,7 @@ def _check(settings: Settings) -> None:
         raise ValueError(
             f"rank is {settings.rank}, but a group of {size} has ranks 0 to {size - 1}"
         )
-    if settings.token and not (settings.token.isascii() and settings.token.isprintable()):
-        raise ValueError("the token must be printable ASCII, with no line break")
+    check_token(settings.token)
     if settings.address is not None:
         split_address(settings.address, "address")
     if settings.advertise is not None:
@@ -161,11 +162,11 @@ def port_range(ports: object) -> range:
     """Parses a port, a range or "FIRST-LAST". None lets the system choose."""
     if ports is None:
         return range(1)
-    first, _, last = str(ports).partition("-")
-    if first.isdecimal() and (last or first).isdecimal():
-        ports = range(int(first), int(last or first) + 1)
-    if isinstance(ports, range) and ports and all(0 < p < 65536 for p in (ports[0], ports[-1])):
-        return ports
+    found = ports
+    if match := re.fullmatch(r"(\d+)(?:-(\d+))?", str(ports)):
+        found = range(int(match[1]), int(match[2] or match[1]) + 1)
+    if isinstance(found, range) and found and all(0 < p < 65536 for p in (found[0], found[-1])):
+        return found
     raise ValueError(
         f'ports must be a port, a range or "FIRST-LAST", from 1 to 65535, not {ports!r}'
     )

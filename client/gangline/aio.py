@@ -5,15 +5,15 @@ A call that is cancelled aborts the generation, since the other members would wa
 
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 from gangline import _collectives, _meetings
-from gangline._facts import GroupBase, TaskInfo
+from gangline._facts import GroupBase, TaskInfo, open_session
 from gangline._membership import Membership
-from gangline._session import Session, open_session
+from gangline._session import Session
 from gangline._settings import Options, resolve
 
 __all__ = ["Group", "join"]
@@ -25,7 +25,7 @@ class Group(GroupBase):
     """See `gangline.Group`. Calls run in the order in which they were started."""
 
     async def task_infos(self) -> list[TaskInfo]:
-        return await asyncio.to_thread(self._task_infos)
+        return await _in_thread(self._task_infos)
 
     async def barrier(self, name: str | None = None, *, timeout: float | None = None) -> None:
         await self._outcome(self._lane.submit(timeout, _meetings.barrier, name))
@@ -75,7 +75,7 @@ class Group(GroupBase):
         return await self._joined(self._session, self._ask_to_rejoin())
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await _in_thread(self._close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -83,25 +83,31 @@ class Group(GroupBase):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await asyncio.to_thread(self._close, error)
+        await _in_thread(self._close, error)
 
     async def _outcome(self, call: Future[_T]) -> _T:
-        return await _see_out(call, lambda: self.abort("a call was cancelled"))
+        return await _see_out(call, stop=lambda: self.abort("a call was cancelled"))
 
     @classmethod
     async def _joined(cls, session: Session, joining: Future[Membership]) -> Self:
         try:
             return cls._whole(session, await asyncio.wrap_future(joining))
         except BaseException:
-            await asyncio.to_thread(session.close)
+            await _in_thread(session.close)
             raise
 
 
-async def _see_out(call: Future[_T], stop: Callable[[], None]) -> _T:
+async def _in_thread(function: Callable[..., _T], *args: Any) -> _T:
+    """Unlike `asyncio.to_thread`, this never queues behind other work, and leaves no thread."""
+    with ThreadPoolExecutor(1, "gangline-wait") as thread:
+        return await _see_out(thread.submit(function, *args))
+
+
+async def _see_out(call: Future[_T], stop: Callable[[], None] = lambda: None) -> _T:
     """Awaits `call`. If cancelled, stops it and waits until it has let go of its buffers."""
     waiting = asyncio.wrap_future(call)
     try:
-        return await asyncio.shield(waiting)
+        await asyncio.wait([waiting])
     except asyncio.CancelledError:
         stop()
         while not waiting.done():
@@ -109,6 +115,7 @@ async def _see_out(call: Future[_T], stop: Callable[[], None]) -> _T:
                 await asyncio.wait([waiting])
         waiting.exception()  # the cancellation is raised in its place
         raise
+    return waiting.result()
 
 
 class _Joining(Coroutine[Any, Any, Group]):

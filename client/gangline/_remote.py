@@ -1,0 +1,214 @@
+"""A member's dealings with the coordinator.
+
+They run on a private event loop in a background thread, for the blocking and the asyncio API alike.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gangline._connection import Connection, connect, patience
+from gangline._errors import GanglineError, GroupFinished, JoinError
+from gangline._membership import Membership
+from gangline._session import Session
+from gangline._settings import Settings
+from gangline._usage import report_usage
+from gangline_coord.protocol import messages
+
+_log = logging.getLogger("gangline")
+
+_REMINDER = 60.0  # seconds between warnings that the coordinator cannot be reached
+_GOODBYE = 2.0  # the longest wait for the coordinator to take our last words
+
+
+@dataclass
+class _Request:
+    joined: Future[Membership]
+    deadline: float
+    sent_on: Connection | None = None
+
+
+class Remote(Session):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._loop = asyncio.SelectorEventLoop()
+        self._outbox: asyncio.Queue[messages.FromMember] = asyncio.Queue()
+        self._leaving = asyncio.Event()
+        self._connection: Connection | None = None
+        self._attending: asyncio.Task[None] | None = None
+        self._joining: _Request | None = None
+        self._thread = threading.Thread(target=self._run, name="gangline-control", daemon=True)
+        self._thread.start()
+
+    # On the caller's thread.
+
+    def _request(self, joined: Future[Membership]) -> None:
+        self._joining = _Request(joined, time.monotonic() + self.settings.join_timeout)
+        if self._closed:  # by another thread, and the loop may have missed this request
+            raise JoinError("this member closed while it was joining")
+        self._post(self._pursue)
+
+    def _send(self, message: messages.FromMember) -> None:
+        self._post(self._outbox.put_nowait, message)
+
+    def _leave(self) -> None:
+        if self.membership:
+            self.membership.leave()
+        self._post(self._leaving.set)
+        self._thread.join()
+
+    def _post(self, callback: Callable[..., object], *args: Any) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and whoever waited has been told
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    # On the loop's thread.
+
+    def _run(self) -> None:
+        # asyncio.run would start a thread as it ends, which an exiting interpreter may refuse.
+        with closing(self._loop) as loop, ThreadPoolExecutor(None, "gangline-lookup") as helpers:
+            loop.set_default_executor(helpers)
+            loop.run_until_complete(self._stay())
+
+    async def _stay(self) -> None:
+        await self._leaving.wait()
+        self._fail(JoinError("this member closed while it was joining"))
+        goodbye = self.membership.leave() if self.membership else messages.Leave(0, {})
+        if self._connection and self._attending:
+            self._outbox.put_nowait(goodbye)  # the coordinator answers by hanging up
+            await asyncio.wait([self._attending], timeout=_GOODBYE)
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _pursue(self) -> None:
+        """Takes the next step towards a place in a generation, if one is wanted."""
+        request, connection = self._joining, self._connection
+        if request is None or self._closed:
+            return
+        if connection is None:
+            if not self._attending or self._attending.done():
+                self._attending = self._loop.create_task(self._attend())
+        elif request.sent_on is not connection:
+            connection.member.forget()
+            self._outbox.put_nowait(self._describe(request, connection.contact))
+            request.sent_on = connection
+
+    def _describe(self, request: _Request, contact: messages.Contact) -> messages.Join:
+        settings, previous = self.settings, self._previous
+        return messages.Join(
+            group=settings.group,
+            task=self._task(contact),
+            timeout=max(0.0, request.deadline - time.monotonic()),
+            job=settings.job,
+            size=settings.size,
+            min_size=settings.min_size,
+            rank=settings.rank,
+            spare=settings.spare,
+            generation=self._next_generation,
+            previous_rank=previous.formed.rank if previous else None,
+            previous_size=previous.formed.size if previous else None,
+            waited=request.sent_on is not None,
+        )
+
+    def _fail(self, error: Exception) -> None:
+        if request := self._joining:
+            self._joining = None
+            request.joined.set_exception(error)
+
+    async def _attend(self) -> None:
+        """Stays connected, and connects again for as long as a join is waiting."""
+        while request := self._joining:
+            try:
+                async with AsyncExitStack() as stack:
+                    await self._converse(await self._reach(request, stack))
+            except GanglineError as error:
+                self._fail(error)
+            except Exception as error:
+                self._fail(JoinError(f"cannot join at {self.settings.address}: {error!r}"))
+
+    async def _reach(self, request: _Request, stack: AsyncExitStack) -> Connection:
+        started = warned = time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(max(request.deadline - time.monotonic(), 1)):
+                    return await stack.enter_async_context(connect(self.settings))
+            except OSError as error:
+                trouble = f"cannot reach the coordinator at {self.settings.address}"
+                trouble += f" ({str(error) or 'no answer'})"
+            now = time.monotonic()
+            if now >= request.deadline:
+                raise JoinError(f"{trouble} after {self.settings.join_timeout:g} s")
+            if now - warned > _REMINDER:
+                _log.warning("%s; still trying", trouble)
+                warned = now
+            await asyncio.sleep(min(max((now - started) / 20, 0.02), 0.5))
+
+    async def _converse(self, connection: Connection) -> None:
+        self._outbox = asyncio.Queue()
+        self._connection = connection
+        self._pursue()
+        helpers = [
+            asyncio.create_task(self._write(connection)),
+            asyncio.create_task(report_usage(self.settings.devices, self._outbox.put_nowait)),
+        ]
+        try:
+            with suppress(OSError):
+                while True:
+                    self._handle(connection, await connection.receive())
+        finally:
+            self._connection = None
+            if self.membership:
+                self.membership.cut_off("coordinator", self._describe_loss(connection))
+            for task in helpers:
+                task.cancel()
+            await asyncio.gather(*helpers, return_exceptions=True)
+        if self._joining and self.settings.spare:  # it may have waited long past its deadline
+            self._joining.deadline = time.monotonic() + self.settings.join_timeout
+
+    def _describe_loss(self, connection: Connection) -> str:
+        if connection.member.unanswered:
+            how = f"has not answered for {patience(self.settings):g} s"
+        else:
+            how = "has closed the connection"
+        return f"the coordinator at {self.settings.address} {how}"
+
+    async def _write(self, connection: Connection) -> None:
+        with suppress(OSError):  # the reader sees the loss too, after what had already arrived
+            while True:
+                await connection.send(await self._outbox.get())
+
+    def _handle(self, connection: Connection, message: messages.FromCoordinator) -> None:
+        match message:
+            case messages.Formed() if self._joining:
+                self._begin(connection, message, self._joining)
+            case messages.Finished():
+                self._fail(GroupFinished(f"group {self.settings.group!r} has finished its job"))
+            case messages.Refused() if self._joining and self._joining.sent_on is connection:
+                self._fail(JoinError(message.message))
+            case messages.Refused() if self.membership:
+                self.membership.cut_off("coordinator", message.message)
+            case messages.Waiting():
+                _log.warning("%s", message.message)
+            case _ if self.membership:
+                self.membership.receive(message)
+
+    def _begin(self, connection: Connection, formed: messages.Formed, request: _Request) -> None:
+        engine = connection.member.begin(
+            formed.generation_id,
+            formed.secret,
+            formed.rank,
+            formed.beat,
+            self.settings.call_timeout,
+        )
+        self.membership = Membership(
+            self.settings, formed, engine, self._send, connection.coordinator
+        )
+        self._joining = None
+        request.joined.set_result(self.membership)
