@@ -11,6 +11,7 @@ void Generation::connect(std::vector<Peer> peers, bool crowded) {
 }
 
 Lane& Generation::lane(uint64_t id, std::vector<int> members) {
+  note_caller();  // the thread that joined may yet make calls
   std::lock_guard lock(mutex_);
   if (!lanes_.contains(id))
     lanes_.emplace(id, std::make_unique<Lane>(*this, id, std::move(members)));

@@ -61,12 +61,15 @@ void Lane::pass_turn() {
   turn_.notify_all();
 }
 
-void Lane::await_turn(uint64_t number, std::unique_lock<std::mutex>& lock) {
-  while (!generation.ended && finished_ + 1 != number) {
+void Lane::await_turn(uint64_t number, Seconds timeout, std::unique_lock<std::mutex>& lock) {
+  for (Seconds waited{}; !generation.ended && finished_ + 1 != number;) {
     if (runner_ == std::this_thread::get_id()) {
       throw std::logic_error("a signal handler cannot make a call while its thread is in one");
     }
     if (turn_.wait_for(lock, Waiter::kNap) == std::cv_status::timeout) {
+      if ((waited += Waiter::kNap) >= timeout) {
+        throw Fault(Fault::Kind::timeout, "timed out behind an earlier call, which is");
+      }
       lock.unlock();
       Waiter::interrupt();
       lock.lock();
@@ -77,7 +80,7 @@ void Lane::await_turn(uint64_t number, std::unique_lock<std::mutex>& lock) {
 
 void Lane::enter(uint64_t number, Signature signature, Seconds timeout, bool blocking) {
   std::unique_lock lock(mutex_);
-  await_turn(number, lock);
+  await_turn(number, timeout, lock);
   signature.call = number;
   traffic_.signature = signature;
   runner_ = std::this_thread::get_id();
@@ -90,7 +93,7 @@ void Lane::leave(bool succeeded) {
   if (!succeeded) generation.end();
   std::lock_guard lock(mutex_);
   runner_ = {};
-  if (succeeded) ++finished_;
+  if (succeeded) succeeded_ = ++finished_;
   if (closed_) release();
   pass_turn();
 }
@@ -197,7 +200,7 @@ void Lane::set_awake() {
 Position Lane::position() {
   std::lock_guard lock(mutex_);
   const auto now = Clock::now();
-  Position position{id, finished_, traffic_.signature, Position::State::done, false, {}, {}};
+  Position position{id, succeeded_, traffic_.signature, Position::State::done, false, {}, {}};
   const bool running = runner_ != std::thread::id();
   if (running) {
     position.state = on_device_ ? Position::State::device : Position::State::running;

@@ -2,7 +2,8 @@
 // from one member to another. Within a lane, a member's index is its *seat*.
 //
 // A call takes a number, enters when every lower number has finished, and leaves. In between, its
-// thread has the lane's channels to itself.
+// thread has the lane's channels to itself. Its timeout bounds the wait to enter, and then the
+// rest.
 #pragma once
 
 #include <optional>
@@ -98,7 +99,7 @@ class Lane {
   void sleep();
   void set_awake();
   void open(Channel&, bool dial);
-  void await_turn(uint64_t number, std::unique_lock<std::mutex>&);
+  void await_turn(uint64_t number, Seconds timeout, std::unique_lock<std::mutex>&);
   void pass_turn();
   void release();
 
@@ -113,7 +114,7 @@ class Lane {
   std::condition_variable turn_;
   std::optional<Waiter> waiter_;
   std::vector<std::unique_ptr<Channel>> channels_;
-  uint64_t finished_ = 0;
+  uint64_t finished_ = 0, succeeded_ = 0;  // the last call that is over, and the last that was made
   std::set<uint64_t> skipped_;
   std::thread::id runner_;  // of the call that has entered
   Clock::time_point entered_;
