@@ -8,11 +8,14 @@ import argparse
 import asyncio
 import gc
 import multiprocessing
+import os
 import resource
+import socket
 import statistics
 import sys
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from random import Random
@@ -27,6 +30,19 @@ from gangline_coord.protocol import messages as m
 QUIET = ("--log-level", "error")
 MAX_GROWTH = 1.5  # times the growth in members
 MAX_KB_PER_MEMBER = 60
+
+
+@contextmanager
+def apart(*pids: int) -> Iterator[None]:
+    """Keeps servers off this process's core, as if their members were on other hosts."""
+    cores = os.sched_getaffinity(0)
+    for thread in (thread for pid in pids for thread in psutil.Process(pid).threads()):
+        os.sched_setaffinity(thread.id, {min(cores)})
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 async def timed(work: Awaitable[object]) -> float:
@@ -54,7 +70,7 @@ def report(line: str, met: bool) -> bool:
 async def measure(size: int, rounds: int, idle: float) -> dict[str, float]:
     """Median milliseconds at one size. A false alarm is an unexpected message, and raises."""
     times: dict[str, list[float]] = {"form": [], "barrier": [], "failure": []}
-    with coordinator(*QUIET) as (address, process):
+    with coordinator(*QUIET) as (address, process), apart(process.pid):
         server = psutil.Process(process.pid)
         empty = server.memory_info().rss
         members = await connect_all(address, size)
@@ -92,7 +108,9 @@ async def growth(options: argparse.Namespace) -> bool:
 def serve_store(pipe: Connection) -> None:
     from torch.distributed import TCPStore
 
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    listener = socket.create_server(("127.0.0.1", 0))  # left to itself, it binds every address
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     pipe.send(store.port)
     pipe.recv()
 
@@ -101,11 +119,13 @@ async def store(options: argparse.Namespace) -> bool:
     """TCPStore's barrier is that of torch.distributed: all add, the last sets a key, all wait."""
     from torch.distributed import TCPStore
 
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or each client asks DNS for the name of 127.0.0.1
     size = options.members // 5
     ours, theirs = multiprocessing.Pipe()
     server = multiprocessing.get_context("spawn").Process(target=serve_store, args=[theirs])
     server.start()
     try:
+        assert server.pid
         port = ours.recv()
         clients = [TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60)) for _ in range(size)]
 
@@ -116,7 +136,7 @@ async def store(options: argparse.Namespace) -> bool:
             for client in clients:
                 client.wait([f"{name}/open"])
 
-        with coordinator(*QUIET) as (address, _):
+        with coordinator(*QUIET) as (address, process), apart(process.pid, server.pid):
             members = await connect_all(address, size)
             await form(members, "scale")
             pairs = [

@@ -173,6 +173,7 @@ def _table(members: list[MemberStatus]) -> RenderableType:
 
 
 def _cells(member: MemberStatus) -> dict[str, str]:
+    after = "" if member.state in ("in call", "on device") else "after "
     return {
         "rank": "" if member.rank is None else str(member.rank),
         "host": member.host,
@@ -181,7 +182,7 @@ def _cells(member: MemberStatus) -> dict[str, str]:
         "devices": "; ".join(f"{kind} {','.join(ids)}" for kind, ids in member.devices.items()),
         "GPU use": " ".join(f"{share:.0%}" for share in member.gpus.values()),
         "state": member.state + (", holding others up" if member.holds_up else ""),
-        "call": f"{member.call} {member.signature}" if member.call else "",
+        "call": f"{after}{member.call} {member.signature}" if member.call else "",
         "for": _duration(member.seconds) if member.seconds else "",
         "heard": "" if member.state == "left" else f"{_duration(member.silent)} ago",
     }

@@ -23,7 +23,7 @@ from . import admission, barriers, diagnosis, ending, forming, wording
 from .model import Group, Member, Seat, process
 from .world import Close, Effect, World
 
-JOIN_WITHIN = 60.0  # seconds from Hello to the first Join that is accepted
+JOIN_WITHIN = 30.0  # seconds from Hello to the first Join that is accepted
 PULSE_GRACE = 0.5  # for a Leave that is still on its way when the pulse closes
 LINGER = 3600.0  # how long a silent member keeps its connections
 FORGET = 600.0  # how long an unused group stays in the status

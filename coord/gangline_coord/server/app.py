@@ -75,6 +75,7 @@ def _application(hub: Hub, door: Door) -> web.Application:
             response.set_status(refusal.status)
             response.headers["WWW-Authenticate"] = refusal.headers["WWW-Authenticate"]
             return response
+        door.renew(request)
         if request.path == CONTROL_PATH:
             door.check_room()
         return await handler(request)

@@ -14,7 +14,7 @@ from ..protocol import limits
 from ..protocol.access import is_loopback
 from .hub import Clock
 
-STAY = 30.0  # seconds that a connection may stay open without joining a group
+STAY = 45.0  # seconds that a connection may stay open after its last request, unless it joins
 _RESERVED_DESCRIPTORS = 64
 
 
@@ -53,6 +53,11 @@ class Door:
                 text=f"The coordinator may open only {descriptors} files, and needs two for each "
                 "member. Raise its limit, as with `ulimit -n`."
             )
+
+    def renew(self, request: web.BaseRequest) -> None:
+        if request.transport in self._outside:
+            del self._outside[request.transport]
+            self._outside[request.transport] = self._clock.now()
 
     def let_in(self, request: web.BaseRequest) -> None:
         """Lifts the time limit from a connection that now belongs to a member."""

@@ -58,12 +58,13 @@ function paged(key, items) {
 function memberRow(member) {
   const devices = Object.entries(member.devices).map(([kind, ids]) => `${kind} ${ids.join(",")}`);
   const use = Object.values(member.gpus).map((share) => `${Math.round(share * 100)}%`);
+  const inCall = ["in call", "on device"].includes(member.state);
   const cell = (content, className = "") => element("td", className, content);
   return element("tr", "member",
     cell(member.rank), cell(member.host), cell(member.pid), cell(member.role),
     cell(devices.join("; ")), cell(use.join(" ")),
     cell(member.holds_up ? `${member.state}, holding others up` : member.state, tone(member)),
-    cell(member.call ? `${member.call} ${member.signature}` : ""),
+    cell(member.call ? `${inCall ? "" : "after "}${member.call} ${member.signature}` : ""),
     cell(member.seconds ? duration(member.seconds) : ""),
     cell(member.state === "left" ? "" : `${duration(member.silent)} ago`, "dim"));
 }
