@@ -8,10 +8,7 @@ from gangline import _codec, _collectives
 from gangline._errors import JoinError
 from gangline._lane import Lane
 from gangline._membership import Membership
-from gangline._remote import Remote
 from gangline._session import Session
-from gangline._settings import Settings
-from gangline._solo import Solo
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
@@ -28,10 +25,6 @@ class TaskInfo:
     role: str | None
     devices: dict[str, list[str]]
     info: Any
-
-
-def open_session(settings: Settings) -> Session:
-    return Solo(settings) if settings.address is None else Remote(settings)
 
 
 class GroupBase:
@@ -141,7 +134,9 @@ class GroupBase:
     def _ask_to_rejoin(self) -> Future[Membership]:
         if not self._owns_session:
             raise JoinError("a subgroup cannot rejoin; rejoin its parent and split that again")
-        return self._session.join(self._membership)
+        if self._session.membership is not self._membership:
+            raise JoinError("this group has already rejoined; use the one that rejoin() returned")
+        return self._session.join()
 
     def _close(self, error: BaseException | None = None) -> None:
         """Leaves, as the cause of the generation's end if `error` is a failure."""

@@ -6,9 +6,9 @@ from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 from gangline import _collectives, _meetings
-from gangline._facts import GroupBase, TaskInfo, open_session
+from gangline._facts import GroupBase, TaskInfo
 from gangline._membership import Membership
-from gangline._session import Session
+from gangline._session import Session, open_session
 from gangline._settings import Options, resolve
 
 T = TypeVar("T")

@@ -27,13 +27,13 @@ class Session(ABC):
         self._closed = False
         atexit.register(self._at_exit)
 
-    def join(self, previous: Membership | None = None) -> Future[Membership]:
-        """Gives up `previous`, and asks for a place in the next generation."""
+    def join(self) -> Future[Membership]:
+        """Gives up the current generation, if there is one, and asks for a place in the next generation."""
         if self._closed or os.getpid() != self._pid:
             raise JoinError("this member has closed; call gangline.join() to make a new one")
-        if previous:
-            if previous is not self.membership or previous is self._previous:
-                raise JoinError("this group has rejoined already; use what rejoin() returned")
+        if previous := self.membership:
+            if previous is self._previous:
+                raise JoinError("this member is rejoining already")
             self._previous = previous
             previous.cut_off("resize", f"generation {previous.formed.generation} ended by rejoin()")
         joined: Future[Membership] = Future()
@@ -80,3 +80,13 @@ class Session(ABC):
         if uncaught is not None and self.membership and not hasattr(sys, "ps1"):
             self.membership.raised(uncaught)
         self.close()
+
+
+def open_session(settings: Settings) -> Session:
+    if settings.address is None:
+        from gangline._solo import Solo
+
+        return Solo(settings)
+    from gangline._remote import Remote  # aiohttp is slow to load
+
+    return Remote(settings)

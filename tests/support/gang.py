@@ -1,11 +1,15 @@
 """Real member processes for tests. They are forked from a warm server, so they start quickly."""
 
 import itertools
+import json
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
+import time
 import traceback
+import urllib.request
 from contextlib import contextmanager
 
 import cloudpickle
@@ -14,7 +18,7 @@ import gangline
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["gangline._group", "gangline.aio", "ml_dtypes", "pytest", __name__]
+    ["gangline._group", "gangline._remote", "gangline.aio", "ml_dtypes", "pytest", __name__]
 )
 _names = itertools.count()
 
@@ -30,6 +34,15 @@ def coordinator(*args, prefix=(), env=None):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def reserved_port():
+    """Yields a loopback port that refuses connections, until a server binds it as well."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 class Process:
@@ -100,9 +113,33 @@ class Gang:
     def name(self):
         return f"test-{next(_names)}"
 
+    def await_state(self, state, *members):
+        """Waits until the coordinator shows each of them as "in call", "joining" or the like."""
+        pids = {member.pid for member in members}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        while True:
+            with opener.open(f"http://{self.address}/v1/status") as answer:
+                shown = (each for group in json.load(answer)["groups"] for each in group["members"])
+            if pids <= {each["pid"] for each in shown if each["state"] == state}:
+                return
+            time.sleep(0.02)
+
     def stop(self):
         for process in self._processes:
             process.stop()
+
+
+def verdict(members, reason, rank):
+    """Returns the `GroupAborted` that ended all of `members`, which must be one and the same."""
+    errors = [member.outcome() for member in members]
+    for error in errors:
+        if not isinstance(error, gangline.GroupAborted):
+            raise AssertionError(f"a member ended with {error!r}") from (
+                error if isinstance(error, BaseException) else None
+            )
+        assert (error.reason, error.rank) == (reason, rank), str(error)
+    assert len({(type(error), str(error), error.generation) for error in errors}) == 1, errors
+    return errors[0]
 
 
 def tell(value=None):
