@@ -1,0 +1,106 @@
+"""Makes, copies and downloads arrays of numpy, cupy and torch alike."""
+
+import importlib
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gangline import _codec
+from gangline._arrays import is_tensor
+from gangline._dtypes import bfloat16
+from gangline._space import Array
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+
+class Spec(NamedTuple):
+    """Everything about an array but its values."""
+
+    library: str
+    dtype: str
+    shape: tuple[int, ...]
+    on_gpu: bool
+    requires_grad: bool = False
+
+
+def is_array(value: object) -> bool:
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    return type(value) is np.ndarray or is_tensor(value) or isinstance(value, cupy_array)
+
+
+def check(array: Array) -> None:
+    """Raises TypeError for an array whose bytes are not the whole of it."""
+    if not is_tensor(array):
+        if array.dtype.kind not in "biufc":
+            _codec.encode(np.empty(0, array.dtype))
+    elif array.layout != sys.modules["torch"].strided or array.is_quantized:
+        raise TypeError("cannot send a sparse or quantized tensor")
+    elif array.device.type not in ("cpu", "cuda"):
+        raise TypeError(f"cannot send a tensor on the device {array.device}")
+
+
+def spec_of(array: Array) -> Spec:
+    if is_tensor(array):
+        dtype = str(array.dtype).removeprefix("torch.")
+        return Spec("torch", dtype, tuple(array.shape), array.is_cuda, array.requires_grad)
+    dtype = "bfloat16" if array.dtype.type.__name__ == "bfloat16" else array.dtype.str
+    on_gpu = not isinstance(array, np.ndarray)
+    return Spec("cupy" if on_gpu else "numpy", dtype, array.shape, on_gpu)
+
+
+def gpu_of(array: Array) -> int | None:
+    if is_tensor(array):
+        index: int | None = array.device.index
+        return index
+    return None if isinstance(array, np.ndarray) else int(array.device.id)
+
+
+def empty(spec: Spec, gpu: int | None) -> Array:
+    """A contiguous array. If it belongs on a GPU, it is on this one, or else the current one."""
+    library = importlib.import_module(spec.library)
+    if spec.library == "torch":
+        device = library.device("cuda", gpu) if spec.on_gpu else "cpu"
+        return library.empty(spec.shape, dtype=getattr(library, spec.dtype), device=device)
+    dtype = bfloat16() if spec.dtype == "bfloat16" else spec.dtype
+    if spec.library == "numpy":
+        return np.empty(spec.shape, dtype)
+    with library.cuda.Device(gpu):
+        return library.empty(spec.shape, dtype)
+
+
+def is_writable(value: object) -> bool:
+    return value.flags.writeable if type(value) is np.ndarray else is_array(value)
+
+
+def copy(target: Array, source: Array) -> None:
+    if is_tensor(target):
+        target.detach().copy_(source.detach())
+    elif isinstance(target, np.ndarray):
+        target[...] = source
+    else:
+        with target.device:
+            sys.modules["cupy"].copyto(target, source)
+
+
+def download(array: Array) -> Bytes:
+    """The bytes of an array made by `empty`: a view if it is in host memory, and else a copy."""
+    if is_tensor(array):
+        host = _flat_bytes(array).cpu().numpy()
+    else:
+        host = array if isinstance(array, np.ndarray) else array.get()
+    flat: Bytes = host.reshape(-1).view(np.uint8)
+    return flat
+
+
+def upload(array: Array, data: Bytes) -> None:
+    """Writes the copy that `download` gave back to its GPU."""
+    if is_tensor(array):
+        _flat_bytes(array).copy_(sys.modules["torch"].from_numpy(data))
+    else:
+        with array.device:
+            array.set(data.view(array.dtype).reshape(array.shape))
+
+
+def _flat_bytes(tensor: Any) -> Any:
+    return tensor.reshape(-1).view(sys.modules["torch"].uint8)
