@@ -3,10 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/CMakeLists.txt native/*/*.cpp native/*/*.hpp)
-FORMATTED := $(filter-out %.txt,$(NATIVE)) client/gangline/cuda/reduce.cu
+FORMATTED := $(wildcard native/*/*.?pp tests/native/*.?pp) client/gangline/cuda/reduce.cu
 INSTALL = $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
 
-.PHONY: demo test test-all lint sanitize fuzz gpu bench clean
+.PHONY: demo test test-all lint sanitize gpu bench clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
@@ -28,7 +28,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m bench.peers
 
-# The engine's own tests under AddressSanitizer with UBSan, then under ThreadSanitizer.
+# The engine's own tests and fuzzers under AddressSanitizer with UBSan, then under ThreadSanitizer.
 sanitize:
 	for kinds in address,undefined thread; do \
 	  cmake -S native -B build/$$kinds -DGANGLINE_SANITIZE=$$kinds && \

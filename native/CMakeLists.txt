@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(gangline LANGUAGES CXX)
 
 option(GANGLINE_WERROR "Treat warnings as errors" OFF)
+set(GANGLINE_SANITIZE "" CACHE STRING "Build the engine's tests, and no module, with these sanitizers")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,6 +19,16 @@ target_include_directories(engine PUBLIC .)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # Fused multiply-adds would give other bits on other processors.
 target_compile_options(engine PRIVATE ${WARNINGS} -ffp-contract=off)
+
+if(GANGLINE_SANITIZE)
+  set(SANITIZE -O1 -g -fsanitize=${GANGLINE_SANITIZE} -fno-sanitize-recover=all)
+  target_compile_options(engine PUBLIC ${SANITIZE} -D_GLIBCXX_ASSERTIONS)
+  target_link_options(engine PUBLIC ${SANITIZE})
+  file(GLOB TEST_SOURCES CONFIGURE_DEPENDS ../tests/native/*.cpp)
+  add_executable(engine_tests ${TEST_SOURCES})
+  target_link_libraries(engine_tests PRIVATE engine)
+  return()
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
