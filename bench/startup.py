@@ -106,7 +106,8 @@ def main() -> None:
     for _ in range(options.repeats):
         bare.append(time_bare_imports())
         for name, gang in gangs.items():
-            runs[name].append(time_gang(*gang))
+            runs[name].append(run := time_gang(*gang))
+            print(f"{name}: start {run[0]:.2f} s, restart {run[1]:.2f} s", file=sys.stderr)
     start = {name: statistics.median(run[0] for run in runs[name]) for name in gangs}
     restart = {name: statistics.median(run[1] for run in runs[name]) for name in gangs}
     start[_BARE] = statistics.median(bare)

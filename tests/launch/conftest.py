@@ -18,6 +18,7 @@ class Program:
             command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
         )
         self._lines = {"out": [], "err": []}
+        self._open = 2
         self._changed = threading.Condition()
         self._readers = [
             threading.Thread(target=self._read, args=(pipe, self._lines[name]), daemon=True)
@@ -32,6 +33,9 @@ class Program:
                 with self._changed:
                     lines.append(line.decode())
                     self._changed.notify_all()
+        with self._changed:
+            self._open -= 1
+            self._changed.notify_all()
 
     @property
     def out(self):
@@ -49,7 +53,8 @@ class Program:
             return matches if len(matches) >= count else None
 
         with self._changed:
-            matches = self._changed.wait_for(found, PATIENCE)
+            self._changed.wait_for(lambda: found() or not self._open, PATIENCE)
+            matches = found()
         assert matches, f"expected {count} of {pattern!r} in:\n{self.out}{self.err}"
         return matches
 

@@ -62,6 +62,11 @@ def test_the_filter_hides_ranks_but_the_logs_and_the_first_cause_keep_them(launc
     assert sorted((tmp_path / "logs/a/1.log").read_text().splitlines()) == ["boom", "out 1"]
 
 
+def test_text_that_the_console_cannot_encode_is_not_dropped(launch, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert launch("", "echo", "café").ends_with(0).out == "[0] caf?\n"
+
+
 def test_a_reader_that_goes_away_does_not_stop_the_job(tmp_path):
     command = [sys.executable, "-m", "gangline", "run", "sh", "-c", "seq 200000; touch done"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=tmp_path) as launcher:

@@ -63,7 +63,7 @@ def _watch(child: int, parent: int) -> int:
             received = signal.sigtimedwait(wanted, max(0.0, deadline - time.monotonic()))
         if received is None or received.si_signo == KILL_ALL:
             break
-        terminating = terminating or received.si_signo == signal.SIGTERM
+        terminating |= received.si_signo == signal.SIGTERM and received.si_pid == parent
     return -signal.SIGKILL if status is None else status
 
 
@@ -101,6 +101,7 @@ def _end_like(status: int) -> None:
 
 def _main(parent: str, cpus: str, *command: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would discard statuses
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # This signal also comes when only the thread that started the keeper ends, so it is no more
     # than a reason to look at the parent's pid again.

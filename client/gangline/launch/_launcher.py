@@ -42,7 +42,7 @@ def launch(job: Job, options: Options) -> int:
     with contextlib.ExitStack() as stack:
         embedded = machines = None
         if options.address:
-            address, token = options.address, os.environ.get("GANGLINE_TOKEN", "").strip() or None
+            address, token = options.address, _token()
         else:
             embedded = stack.enter_context(Coordinator())
             address, token = embedded.address, embedded.token
@@ -67,6 +67,13 @@ def launch(job: Job, options: Options) -> int:
     summary, status = summarise(policy)
     show("stderr", summary)
     return status
+
+
+def _token() -> str | None:
+    token = os.environ.get("GANGLINE_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise LaunchError("GANGLINE_TOKEN must be printable ASCII, with no line break")
+    return token or None
 
 
 def _muster(machines: Machines, job: Job, size: int) -> Job:

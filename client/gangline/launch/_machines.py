@@ -16,12 +16,12 @@ import msgspec
 
 import gangline
 from gangline._errors import GanglineError, GroupAborted
-from gangline._network import is_loopback
 from gangline._settings import split_address
 from gangline.launch._environment import free_ports
 from gangline.launch._events import Broken, Event, Lost
 from gangline.launch._job import LaunchError
 from gangline.launch._output import show
+from gangline_coord.protocol.access import is_loopback
 
 _TICK = 0.1  # seconds between exchanges
 _FAREWELL = 2.0  # seconds to wait for the last exchange
@@ -80,7 +80,9 @@ class Machines:
             self._gather(offer, size)
             self._present = list(range(len(self.offers)))
             self._group = self._close_ranks()
-        except GanglineError as error:
+        except LaunchError:
+            raise
+        except (GanglineError, ValueError) as error:  # the latter for a bad GANGLINE_ variable
             raise LaunchError(
                 f"the launchers of group {self._name!r} cannot meet: {error}"
             ) from None

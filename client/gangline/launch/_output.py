@@ -24,7 +24,8 @@ def show(stream: Stream, text: str) -> None:
     """Writes whole lines. A closed pipe, as after `| head`, is no reason to stop a job."""
     with _console, contextlib.suppress(OSError, ValueError):
         file = getattr(sys, stream)
-        file.write(text)
+        encoding = getattr(file, "encoding", None) or "utf-8"
+        file.write(text.encode(encoding, "replace").decode(encoding))
         file.flush()
 
 

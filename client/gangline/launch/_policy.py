@@ -37,6 +37,8 @@ MAX_BACKOFF = 5.0
 _FIRST_BACKOFF = 0.1
 _STABLE_RUN = 60.0  # seconds; a failure after so long is no crash loop
 _LAST_WORDS = 1.0  # seconds for the task at fault to print its error and choose its exit status
+_HEAD_START = 0.5  # seconds for members over spares, which could else form the group alone
+_REMEMBERED = 1000  # failures; a role may restart for ever
 
 Response = Literal["replace", "carry on", "restart", "fail"]
 
@@ -89,7 +91,8 @@ class Policy:
 
     def __init__(self, job: Job, max_backoff: float = MAX_BACKOFF) -> None:
         self.job = job
-        self.failures: list[Failure] = []
+        self.failures: collections.deque[Failure] = collections.deque(maxlen=_REMEMBERED)
+        self.failure_count = 0
         self.ending: Literal["success"] | Failure | Interrupted | Broken | None = None
         self._max_backoff = max_backoff
         self._gangs = {group: _Gang() for group in job.groups}
@@ -140,8 +143,8 @@ class Policy:
     def _succeeded(self, task: Task) -> None:
         gang = self._gangs[task.group]
         gang.succeeded.add(task)
-        replicas = {other for other in self.job.tasks if other.role == task.role}
-        if self.job.roles[task.role].dominant and replicas <= gang.succeeded:
+        replicas = (other for other in self.job.tasks if other.role == task.role)
+        if self.job.roles[task.role].dominant and gang.succeeded.issuperset(replicas):
             self.ending = "success"
 
     def _excused(self, task: Task, event: Exited) -> bool:
@@ -174,6 +177,7 @@ class Policy:
         failure = Failure(culprit, gang.attempt, event, response, self._restarts[culprit.role])
         failure.state_lost = elastic and not gang.holders and not gang.succeeded
         self.failures.append(failure)
+        self.failure_count += 1
         if response == "replace":
             for tasks in (gang.running, gang.waiting, gang.unproven):
                 tasks.add(task)
@@ -232,7 +236,7 @@ class Policy:
         self._gangs[group] = _Gang(
             attempt, running=set(tasks), holders=members, waiting=set(tasks) - members
         )
-        return [Start(task, attempt, delay) for task in tasks]
+        return [Start(t, attempt, delay if t in members else delay + _HEAD_START) for t in tasks]
 
     def _stop(self, gang: _Gang, tasks: set[Task]) -> list[Action]:
         fresh = tasks - gang.stopping
@@ -242,6 +246,5 @@ class Policy:
         culprit = gang.failure.culprit if gang.failure else None
         return [
             Stop(task, number, _LAST_WORDS if task == culprit else 0.0)
-            for task in self.job.tasks
-            if task in fresh
+            for task in sorted(fresh, key=lambda task: (task.role, task.index))
         ]

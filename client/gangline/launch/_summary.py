@@ -29,11 +29,12 @@ def describe_failure(job: Job, failure: Failure) -> str:
 
 def summarise(policy: Policy) -> tuple[str, int]:
     """The closing words, with the first cause last, and the exit status."""
-    job, failures, ending = policy.job, policy.failures, policy.ending
+    job, failures, ending = policy.job, list(policy.failures), policy.ending
     lines = []
     if len(failures) > 1 or (failures and failures[0] is not ending):
-        lines.append(f"gangline: {len(failures)} failure{'s' * (len(failures) > 1)} in this job:")
-        if len(failures) > _LISTED:
+        count = policy.failure_count
+        lines.append(f"gangline: {count} failure{'s' * (count > 1)} in this job:")
+        if count > _LISTED:
             lines.append(f"  ... the last {_LISTED}:")
         for failure in failures[-_LISTED:]:
             place = f"attempt {failure.attempt}, at {failure.exit.at:.1f} s"

@@ -77,11 +77,10 @@ class Supervisor:
         return self._policy.over
 
     def _handle(self, event: Event) -> None:
-        known = len(self._policy.failures)
+        known = self._policy.failure_count
         self._perform(self._policy.handle(event))
-        for failure in self._policy.failures[known:]:
-            if failure.response != "fail":
-                self._announce(describe_failure(self._job, failure))
+        if self._policy.failure_count > known and not self._policy.ending:
+            self._announce(describe_failure(self._job, self._policy.failures[-1]))
 
     def _announce(self, message: str) -> None:
         self._announcer.submit(show, "stderr", f"gangline: {message}\n")
