@@ -32,6 +32,7 @@ class _Request:
     joined: Future[Membership]
     deadline: float
     sent_on: Connection | None = None
+    stood_by: bool = False
 
 
 class Remote(Session):
@@ -115,6 +116,7 @@ class Remote(Session):
             previous_rank=previous.formed.rank if previous else None,
             previous_size=previous.formed.size if previous else None,
             waited=request.sent_on is not None,
+            stood_by=request.stood_by,
         )
 
     def _fail(self, error: Exception) -> None:
@@ -188,6 +190,8 @@ class Remote(Session):
         match message:
             case messages.Formed() if self._joining:
                 self._begin(connection, message, self._joining)
+            case messages.StandBy() if self._joining:
+                self._joining.stood_by = True
             case messages.Finished():
                 self._fail(GroupFinished(f"group {self.settings.group!r} has finished its job"))
             case messages.Refused() if self._joining and self._joining.sent_on is connection:

@@ -94,7 +94,7 @@ class Member:
         self.scenario, self.id, self.task = scenario, number, task
         self.inbox, self.positions, self.settings = [], {}, {}
         self.formed = None
-        self.frozen = self.closed = False
+        self.frozen = self.closed = self.stood_by = False
 
     @property
     def generation_id(self):
@@ -103,7 +103,10 @@ class Member:
     def deliver(self, message):
         if isinstance(message, m.Formed):
             self.formed, self.positions = message, {}
-        self.inbox.append(message)
+        if isinstance(message, m.StandBy):
+            self.stood_by = True
+        else:
+            self.inbox.append(message)
 
     def take(self, kind):
         assert self.inbox and isinstance(self.inbox[0], kind), self.inbox

@@ -82,7 +82,8 @@ def admit(world: World, group: Group, member: Member, join: Join) -> None:
         terms.claims[join.rank] = member
     member.group, member.join = group, join
     ticket = _ticket(world, group, member, join, spare)
-    ticket.stood_by = group.generation is not None and not (again or group.job_finished)
+    if group.generation and not (again or group.job_finished):
+        forming.stand_by(world, ticket)
     group.job_finished = False
     forming.enqueue(world, group, ticket)
 

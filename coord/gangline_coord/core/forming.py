@@ -16,7 +16,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from ..protocol.messages import Finished, Formed, Message, Refused, Waiting
+from ..protocol.messages import Finished, Formed, Message, Refused, StandBy, Waiting
 from . import ranks, wording
 from .model import REMINDER, Generation, Group, Member, Seat, Ticket
 from .world import World
@@ -118,6 +118,13 @@ def refuse(world: World, group: Group, ticket: Ticket, why: str) -> None:
     dequeue(world, group, ticket, Refused(why))
 
 
+def stand_by(world: World, ticket: Ticket) -> None:
+    """The joiner is told, so that it can tell a restarted coordinator that the job had begun."""
+    if not ticket.stood_by:
+        ticket.stood_by = True
+        world.send([ticket.member.id], StandBy())
+
+
 def dismiss_spares(world: World, group: Group) -> None:
     for ticket in list(group.waiting.values()):
         if ticket.stood_by:
@@ -181,6 +188,7 @@ def _form(world: World, group: Group) -> None:
     tickets = ranks.assign(_choose(group), group.terms.size, group.last_size)
     size = len(tickets)
     resumed = group.last_size is not None or bool(group.returning)
+    resumed |= any(ticket.join.stood_by for ticket in group.waiting.values())
     generation = Generation(
         group,
         id=world.random.randrange(1, 2**63),
@@ -203,9 +211,10 @@ def _form(world: World, group: Group) -> None:
         leftovers.clear()
     for ticket in list(group.waiting.values()):
         ticket.previous_rank = None
-        ticket.stood_by = True
         if size == group.terms.size and not ticket.spare:
             refuse(world, group, ticket, is_full(group))
+        else:
+            stand_by(world, ticket)
     _announce(world, generation, resumed)
 
 

@@ -85,6 +85,7 @@ class Join(Message, frozen=True):
     previous_rank: Count | None = None  # set by a survivor, for a coordinator that has restarted
     previous_size: Count | None = None  # likewise: how many survivors to expect
     waited: bool = False  # it was waiting for a place when it lost the coordinator
+    stood_by: bool = False  # and it had been sent `StandBy`
 
 
 class Arrive(Message, frozen=True):
@@ -161,6 +162,10 @@ class Refused(Message, frozen=True):
     message: str
 
 
+class StandBy(Message, frozen=True):
+    """Tells a joiner that its job is running without it. The Join stays open."""
+
+
 class Finished(Message, frozen=True):
     """Answers a Join: the job has ended without this member."""
 
@@ -233,5 +238,5 @@ class Beat(Struct, frozen=True, array_like=True):
 
 FromMember = Hello | Join | Arrive | Fetch | Report | Leave | Usage
 FromCoordinator = (
-    Welcome | Formed | Refused | Finished | Release | Roster | Contacts | Waiting | Ended
+    Welcome | Formed | Refused | StandBy | Finished | Release | Roster | Contacts | Waiting | Ended
 )

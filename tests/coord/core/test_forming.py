@@ -175,6 +175,21 @@ def test_after_a_restart_survivors_get_their_ranks_before_any_spare(s):
     assert quiet(spares)
 
 
+def test_a_joiner_is_told_when_its_job_runs_without_it(s):
+    early = s.join(size=2, spare=True)
+    assert not early.stood_by
+    members = [s.join(size=2, rank=rank) for rank in (0, 1)]
+    assert early.stood_by and s.join(spare=True).stood_by
+    assert not any(member.stood_by for member in members)
+
+
+@pytest.mark.parametrize("stood_by", [False, True])
+def test_after_a_restart_spares_alone_know_whether_the_job_had_begun(s, stood_by):
+    spares = [s.join(size=2, spare=True, waited=True, stood_by=stood_by), s.join(size=2)]
+    s.wait(RETURN + 0.1)
+    assert [spare.take(m.Formed).resumed for spare in spares] == [stood_by, stood_by]
+
+
 def test_after_a_restart_a_lost_survivor_is_not_awaited_for_long(s):
     back = [s.join(size=3, min_size=2, generation=1, previous_rank=rank) for rank in (2, 0)]
     s.wait(RETURN + 0.1)
