@@ -1,0 +1,239 @@
+"""The process group. PyTorch fixes the names of its methods and of their parameters."""
+
+import atexit
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import torch.distributed as dist
+
+from gangline import Group
+from gangline.torch import _collectives, _messages, _rendezvous
+from gangline.torch._work import Line, Tensor, Work, like_caller
+
+NAME = "gangline"
+
+_open: set["ProcessGroupGangline"] = set()
+
+
+# Exit handlers run last to first. So each group has reported an uncaught exception before this.
+@atexit.register
+def _close_all() -> None:
+    for process_group in list(_open):
+        process_group._close()
+
+
+class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
+    """Collectives keep their order on one `Line`. Each direction of each pair has a line too."""
+
+    supports_splitting = supports_coalescing = False
+
+    def __init__(self, options: Any, backend_options: object = None) -> None:
+        super().__init__(options.group_rank, options.group_size)
+        self._name, self._description = options.group_id, "undefined"
+        default = dist.group.WORLD
+        parent = default._place if isinstance(default, ProcessGroupGangline) else None
+        with ExitStack() as stack:
+            self._group, place = _rendezvous.join(options, parent, stack)
+            self._cleanup = stack.pop_all()
+        self._place: _rendezvous.Place = place
+        self._line = Line()
+        self._outboxes: defaultdict[int, Line] = defaultdict(Line)
+        self._inboxes: dict[int, _messages.Inbox] = {}
+        self._last_posted: Future[Any] | None = None
+        _open.add(self)
+
+    # Collectives.
+
+    def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Work:
+        return self.allreduce_coalesced([_only(tensors)], opts)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        op = _op_of(opts)
+        with self._line.lock:
+            if _is_async(opts) and self._line.idle and not any(t.is_sparse for t in tensors):
+                # DDP's case. The group's own queue marks the CUDA stream now, and needs no GIL.
+                name = _collectives.op_name(op, tensors)
+                arrays = tensors[0] if len(tensors) == 1 else tensors
+                self._last_posted = self._group.all_reduce_async(arrays, name)
+                return Work(self._last_posted, tensors)
+        return self._call(opts, tensors, _collectives.all_reduce, tensors, op)
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        arguments = (_only(tensors), opts.reduceOp, opts.rootRank)
+        return self._call(opts, tensors, _collectives.reduce, *arguments)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        tensor, root = _only(tensors), getattr(opts, "rootRank", opts or 0)
+        return self._call(opts, [tensor], _collectives.broadcast, tensor, root)
+
+    def allgather(
+        self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        parts = _only(outputs)
+        return self._call(opts, parts, _collectives.all_gather, parts, _only(tensors))
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        by_input = list(zip(*outputs, strict=True))
+        results = [tensor for of_rank in outputs for tensor in of_rank]
+        return self._call(opts, results, _each, _collectives.all_gather, by_input, tensors)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._call(opts, outputs, _each, _collectives.all_gather_single, outputs, tensors)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        arguments = (_only(outputs), _only(inputs), _op_of(opts))
+        return self._call(opts, outputs, _collectives.reduce_scatter, *arguments)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        one = partial(_collectives.reduce_scatter_single, op=_op_of(opts))
+        return self._call(opts, outputs, _each, one, outputs, tensors)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        return self._call(opts, outputs, _collectives.all_to_all, outputs, inputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_rows: list[int],
+        input_rows: list[int],
+        opts: Any = None,
+    ) -> Work:
+        arguments = (output, tensor, output_rows, input_rows)
+        return self._call(opts, [output], _collectives.all_to_all_single, *arguments)
+
+    def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+        parts = outputs[0] if outputs else []
+        arguments = (parts, _only(tensors), opts.rootRank)
+        return self._call(opts, parts or tensors, _collectives.gather, *arguments)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        arguments = (_only(outputs), inputs[0] if inputs else [], opts.rootRank)
+        return self._call(opts, outputs, _collectives.scatter, *arguments)
+
+    def barrier(self, opts: Any = None) -> Work:
+        seconds = opts.timeout.total_seconds() if opts else 0
+        return self._call(
+            opts, [], partial(Group.barrier, timeout=seconds if seconds > 0 else None)
+        )
+
+    # Their names before PyTorch 2.13.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _call(
+        self, opts: Any, results: list[Tensor], collective: Callable[..., None], *arguments: Any
+    ) -> Work:
+        def job() -> None:
+            try:
+                collective(self._group, *arguments)
+            except Exception:
+                # A refused call uses up a call number. So if only this rank's call was bad, its
+                # next one is a mismatch, and is never taken for the one that the others are in.
+                with suppress(TypeError):
+                    self._group.broadcast(None)
+                raise
+
+        call = self._line.run(partial(like_caller(results), job), background=_is_async(opts))
+        return Work(call, results)
+
+    # Point to point.
+
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
+        job = partial(_messages.send, self._group, _only(tensors), dst, tag)
+        call = self._outboxes[dst].run(partial(like_caller(tensors), job), background=True)
+        return Work(call, tensors)
+
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Work:
+        inbox = self._inboxes.get(src) or self._inboxes.setdefault(
+            src, _messages.Inbox(self._group, src)
+        )
+        return Work(inbox.recv(_only(tensors), tag), tensors, src)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
+        raise NotImplementedError("the gangline backend cannot receive from any source; pass src=")
+
+    # The end.
+
+    def shutdown(self) -> None:
+        for line in (self._line, *self._outboxes.values()):
+            line.drain()
+        if self._last_posted:
+            self._last_posted.exception()
+        self._close()
+
+    def abort(self) -> None:
+        self._group.abort("its process group was aborted")
+        self._close()
+
+    def _close(self) -> None:
+        _open.discard(self)
+        self._cleanup.close()
+        inboxes = [inbox.line for inbox in self._inboxes.values()]
+        for line in (self._line, *self._outboxes.values(), *inboxes):
+            line.stop()
+
+    # What PyTorch's own process group would ask of the backends inside it. This one has none.
+
+    def _get_backend(self, device: object) -> Self:
+        return self
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return str(self._name)
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+
+def _each(
+    group: Group, collective: Callable[..., None], outputs: list[Any], tensors: list[Tensor]
+) -> None:
+    for output, tensor in list(zip(outputs, tensors, strict=True)):
+        collective(group, output, tensor)
+
+
+def _only(items: Any) -> Any:
+    if not isinstance(items, list):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"the gangline backend takes one tensor for each rank, not {len(items)}")
+    return items[0]
+
+
+def _op_of(opts: Any) -> Any:
+    """`allreduce` takes options, a bare operator or nothing."""
+    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def _is_async(opts: Any) -> bool:
+    return bool(getattr(opts, "asyncOp", True))

@@ -1,0 +1,126 @@
+"""How the ranks of a process group come to be a Gangline group.
+
+Each process group is a group of its own, since only its members take part in making it. Its rank 0
+picks the coordinator and the group's name, and tells the others through PyTorch's store.
+"""
+
+import itertools
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+import gangline
+
+Place = dict[str, Any]  # keywords of `gangline.join`: address, token, group
+
+_LEAST_JOIN_TIMEOUT = 30.0  # a short timeout for calls must leave time to start a coordinator
+_default_groups = itertools.count()
+
+
+def join(options: Any, parent: Place | None, stack: ExitStack) -> tuple[gangline.Group, Place]:
+    """`parent` is the default process group's place, if it has one. `stack` undoes everything."""
+    store, rank, size = options.store, options.group_rank, options.group_size
+    timeout = options.timeout.total_seconds()
+    is_default = not options.global_ranks_in_group
+    # A launcher watches the group that it named, and so can say which rank failed first.
+    launchers = is_default and next(_default_groups) == 0 and "GANGLINE_ADDRESS" in os.environ
+    store.set(f"host/{rank}", socket.gethostname())
+    with ExitStack() as joining:
+        if rank == 0:
+            place = dict(parent or {})
+            if not parent and not os.environ.get("GANGLINE_ADDRESS"):
+                place = stack.enter_context(_embedded_coordinator(_public_host(options)))
+            place["group"] = None if launchers else f"torch-{secrets.token_hex(8)}"
+            joining.enter_context(_answering(store, json.dumps(place)))
+        else:
+            place = json.loads(_hear(store, 0, f"answer/{store.add('questions', 1)}"))
+        group = gangline.join(
+            **place,
+            rank=rank,
+            size=size,
+            min_size=size,
+            spare=False,
+            call_timeout=timeout,
+            join_timeout=max(timeout, _LEAST_JOIN_TIMEOUT),
+        )
+        stack.callback(group.close)
+    # Nobody may ask about a later group until rank 0 has stopped answering for this one.
+    group.barrier("init_process_group", timeout=max(timeout, _LEAST_JOIN_TIMEOUT))
+    return group, place
+
+
+def _hear(store: Any, rank: int, key: str) -> str:
+    try:
+        return str(store.get(key).decode())
+    except RuntimeError as error:
+        message = f"rank {rank} of the new process group never came to PyTorch's store: {error}"
+        raise gangline.JoinError(message) from error
+
+
+@contextmanager
+def _answering(store: Any, answer: str) -> Iterator[None]:
+    """Answers each question under a key of its own, since a store keeps earlier attempts' keys."""
+    formed = threading.Event()
+
+    def serve() -> None:
+        answered = 0
+        while not formed.wait(0.01):
+            asked = store.add("questions", 0)
+            while answered < asked:
+                answered += 1
+                store.set(f"answer/{answered}", answer)
+
+    with ThreadPoolExecutor(1, "gangline-torch-store") as thread:
+        serving = thread.submit(serve)
+        try:
+            yield
+        finally:
+            formed.set()
+            serving.result()
+
+
+def _public_host(options: Any) -> str | None:
+    """The name by which the other hosts reach this one, or None if there are no others."""
+    here, env = socket.gethostname(), os.environ
+    if "LOCAL_WORLD_SIZE" in env:
+        alone = env["LOCAL_WORLD_SIZE"] == env.get("WORLD_SIZE")
+    else:
+        ranks = range(options.group_size)
+        alone = all(_hear(options.store, rank, f"host/{rank}") == here for rank in ranks)
+    if alone:
+        return None
+    store = options.store
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    # By PyTorch's convention a TCP store is on the host of the job's rank 0.
+    ours = isinstance(store, dist.TCPStore) and (not dist.is_initialized() or dist.get_rank() == 0)
+    known = ours and store.host not in ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+    return str(store.host) if known else here
+
+
+@contextmanager
+def _embedded_coordinator(public_host: str | None) -> Iterator[Place]:
+    bind = "127.0.0.1" if public_host is None else "::" if ":" in public_host else "0.0.0.0"
+    program = Path(__file__).with_name("_keeper.py")  # by its path, so that it imports no torch
+    command = [sys.executable, "-P", str(program), bind, public_host or bind]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as keeper:
+        assert keeper.stdout and keeper.stderr
+        said = keeper.stdout.readline().split()
+        if not said:
+            raise gangline.JoinError(
+                f"rank 0 could not start a coordinator:\n{keeper.stderr.read()}"
+            )
+        keeper.wait()
+        yield {"address": said[0], "token": said[1]}
