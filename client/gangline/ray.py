@@ -1,0 +1,141 @@
+"""Gangline on Ray: a gang of actors on a placement group."""
+
+import logging
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from gangline import Group, GroupAborted
+from gangline.launch import Outcome, run_attempts, run_task
+
+__all__ = ["run"]
+
+_Result = TypeVar("_Result")
+_RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
+_log = logging.getLogger("gangline.ray")
+
+
+def run(
+    fn: Callable[..., _Result],
+    n: int,
+    args: Sequence[Any] = (),
+    max_restarts: int = 0,
+    *,
+    resources: Mapping[str, float] | None = None,
+    slot_timeout: float = 5.0,
+) -> list[_Result]:
+    """Calls `fn(group, *args)` in `n` new Ray actors, and returns the results in rank order.
+
+    `resources`, such as `{"gpu": 1, "cpu": 2}`, is what each task reserves; one CPU unless it says
+    otherwise. A failure stops all `n` and starts them again, up to `max_restarts` times; after that
+    `GroupAborted` gives the first cause. A busy cluster is waited for, and one that is too small
+    gets `slot_timeout` seconds to grow.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    if not isinstance(n, int) or n < 1:
+        raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
+    if not isinstance(slot_timeout, int | float) or not 0 < slot_timeout < math.inf:
+        raise ValueError(f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}")
+    bundle = _bundle(resources or {})
+    if not ray.is_initialized():
+        raise RuntimeError("this process is not connected to Ray; call ray.init() first")
+    if ray.util.client.ray.is_connected():
+        raise RuntimeError(
+            "tasks cannot reach a coordinator behind Ray Client (ray://); "
+            "call gangline.ray.run() in a Ray job, or inside a remote function"
+        )
+    try:
+        # As bytes, since arrays straight from the object store could not be reduced in place.
+        work = ray.put(ray.cloudpickle.dumps((fn, args)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(f"fn and args cannot be sent to Ray's workers: {error}") from error
+
+    def start(settings: dict[str, Any]) -> Iterator[Outcome]:
+        placement = ray.util.placement_group([bundle] * n)
+        try:
+            _wait_until_placed(placement, bundle, n, slot_timeout)
+            yield from _run_actors(placement, bundle, work, settings | {"size": n})
+        finally:
+            ray.util.remove_placement_group(placement)  # which kills its actors
+
+    return run_attempts(start, max_restarts=max_restarts, host=ray.util.get_node_ip_address())
+
+
+def _bundle(resources: Mapping[str, float]) -> dict[str, float]:
+    """One task's resources, under Ray's names."""
+    for kind, amount in resources.items():
+        if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
+            raise ValueError(f"resources[{kind!r}] must be a number, 0 or more, not {amount!r}")
+    named = {"CPU": 1} | {_RAY_NAMES.get(kind, kind): amount for kind, amount in resources.items()}
+    if not any(named.values()):
+        raise ValueError("Ray places only tasks that reserve something; try {'cpu': 0.01}")
+    return {kind: amount for kind, amount in named.items() if amount}
+
+
+def _wait_until_placed(placement: Any, bundle: dict[str, float], n: int, timeout: float) -> None:
+    ready = placement.ready()
+    warned = False
+    while not ray.wait([ready], timeout=timeout)[0]:
+        slots = sum(_slots(node["Resources"], bundle) for node in ray.nodes() if node["Alive"])
+        if slots < n:
+            raise ValueError(
+                f"{n} tasks with {bundle} each must run at once, but the Ray cluster has room for "
+                f"{slots}; ask for less, add nodes, or raise slot_timeout if it is still growing"
+            )
+        if not warned:
+            _log.warning("%d tasks with %s each wait for resources that are in use", n, bundle)
+            warned = True
+
+
+def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
+    # Rounded, or 7 / 0.07 would come to 99.
+    return min(int(round(node.get(kind, 0) / amount, 4)) for kind, amount in bundle.items())
+
+
+def _run_actors(
+    placement: Any, bundle: dict[str, float], work: Any, settings: dict[str, Any]
+) -> Iterator[Outcome]:
+    """Yields the tasks' outcomes as they come."""
+    custom = dict(bundle)
+    member = ray.remote(
+        num_cpus=custom.pop("CPU", 0),
+        num_gpus=custom.pop("GPU", 0),
+        memory=custom.pop("memory", None),
+        resources=custom,
+    )(_Member)
+    places = [PlacementGroupSchedulingStrategy(placement, rank) for rank in range(settings["size"])]
+    actors = [member.options(scheduling_strategy=place).remote() for place in places]
+    ranks = {actor.run.remote(work, rank, settings): rank for rank, actor in enumerate(actors)}
+    while ranks:
+        [answer], _ = ray.wait(list(ranks))
+        rank = ranks.pop(answer)
+        try:
+            yield ray.get(answer)
+        except ray.exceptions.RayError as error:
+            cause = GroupAborted(
+                f"Ray lost rank {rank} before it returned",
+                generation=settings["generation"],
+                rank=rank,
+                reason="died",
+                detail=str(error),
+            )
+            yield Outcome(rank, cause)
+
+
+class _Member:
+    def run(self, work: bytes, rank: int, settings: dict[str, Any]) -> Outcome:
+        given = ray.get_runtime_context().get_accelerator_ids()
+        devices = {kind.lower(): names for kind, names in given.items() if names}
+        return run_task(_call, (work,), **settings, rank=rank, devices=devices)
+
+
+def _call(group: Group, work: bytes) -> Any:
+    fn, args = pickle.loads(work)
+    return fn(group, *args)

@@ -1,0 +1,137 @@
+"""`gangline.spark.run`: one barrier stage for each attempt."""
+
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from py4j.protocol import Py4JJavaError
+from pyspark import RDD
+from pyspark.sql import DataFrame, SparkSession
+
+from gangline import GroupAborted
+from gangline.launch import Outcome, run_attempts
+from gangline.spark import _cluster
+from gangline.spark._shares import deal
+from gangline.spark._task import Task
+
+_Result = TypeVar("_Result")
+
+# Spark tells these apart from a cancelled job, or a failure upstream, only in its messages.
+_TASK_FAILED = "Could not recover from a failed barrier ResultStage"
+_NEEDS_SHUFFLE = "BarrierJobUnsupportedRDDChainException"
+
+
+def run(
+    fn: Callable[..., _Result],
+    n: int,
+    args: Sequence[Any] = (),
+    max_restarts: int = 0,
+    *,
+    data: DataFrame | None = None,
+    min_size: int | None = None,
+    slot_timeout: float = 5.0,
+) -> list[_Result]:
+    """Calls `fn(group, *args)` in a barrier stage of `n` tasks; returns the results in rank order.
+
+    With `data` the call is `fn(group, batches, *args)`, where `batches` is a
+    `pyarrow.RecordBatchReader` over the task's share of the rows. A failure reruns the whole stage,
+    up to `max_restarts` times; after that `GroupAborted` gives the first cause. With `min_size`,
+    each attempt uses the slots there are, from that many up to `n`. An attempt that lacks slots
+    waits until no executor has come for `slot_timeout` seconds.
+    """
+    least = n if min_size is None else min_size
+    _check(fn, n, args, least, slot_timeout)
+    session = _session(data)
+    context = session.sparkContext
+    _cluster.check_settings(context)
+    schema = None
+    if data is not None:
+        schema = data.limit(0).toArrow().schema
+        # mapInArrow fails on a name with a dot in it. The tasks put the real names back.
+        data = data.toDF(*(f"c{index}" for index in range(len(schema))))
+    slots = _cluster.Slots(context, least, n, slot_timeout)
+    failures: list[GroupAborted] = []  # as Spark saw them
+
+    def start(settings: dict[str, Any]) -> list[Outcome]:
+        attempt, size = settings["generation"], slots.wait(rerun=bool(failures))
+        task = Task(fn, args, settings | {"size": size}, schema)
+        with slots.watched(size) as slots_lost:
+            try:
+                return [pickle.loads(row[0]) for row in _run_stage(session, task, data, size)]
+            except pickle.PicklingError as error:
+                raise TypeError(f"fn and args cannot be sent to Spark's tasks: {error}") from error
+            except Py4JJavaError as error:
+                report = error.java_exception.getMessage() or ""
+                if slots_lost.is_set():
+                    report = f"its executors no longer have slots for {size} tasks"
+                elif _TASK_FAILED not in report:
+                    raise
+        failures.append(_stage_failure(report, attempt))
+        return [Outcome(None, failures[-1])]
+
+    host, advertise = _cluster.coordinator_hosts(context)
+    try:
+        return run_attempts(start, max_restarts=max_restarts, host=host, advertise=advertise)
+    except GroupAborted as cause:
+        # The coordinator knows which rank died, but only Spark knows why.
+        seen = failures[-1]
+        if seen is not cause and seen.reason == "died":
+            cause.detail = f"{cause.detail}\n\n{seen.detail}".strip()
+        raise
+
+
+def _check(fn: object, n: object, args: object, least: object, slot_timeout: float) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
+    if not isinstance(n, int) or n < 1:
+        raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
+    if not isinstance(least, int) or not 1 <= least <= n:
+        raise ValueError(f"min_size must be a whole number from 1 to n ({n}), not {least!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    if not isinstance(slot_timeout, int | float) or not slot_timeout >= 0:
+        raise ValueError(f"slot_timeout must be 0 or more seconds, not {slot_timeout!r}")
+
+
+def _session(data: DataFrame | None) -> SparkSession:
+    if data is not None and not isinstance(data, DataFrame):
+        raise TypeError(f"data must be a Spark DataFrame, not {type(data).__name__}")
+    session = SparkSession.active() if data is None else data.sparkSession
+    if not isinstance(session, SparkSession):
+        raise TypeError("gangline.spark needs a classic session: Spark Connect has no RDDs")
+    return session
+
+
+def _run_stage(session: SparkSession, task: Task, data: DataFrame | None, size: int) -> Any:
+    """Returns a row for each task, holding its pickled outcome."""
+    if data is not None:
+        stage = _stage_over(data, task)
+        if (partitions := stage.getNumPartitions()) == size:
+            try:
+                return stage.collect()
+            except Py4JJavaError as error:
+                if error.java_exception.getClass().getSimpleName() != _NEEDS_SHUFFLE:
+                    raise
+        stage = _stage_over(deal(data, partitions, size), task)
+        # The optimizer drops the shuffle, and its partitions, where it finds that there is no row.
+        if stage.getNumPartitions() == size or not data.isEmpty():
+            return stage.collect()
+    ranks = session.sparkContext.parallelize(range(size), size)
+    return ranks.barrier().mapPartitions(task.without_rows).collect()
+
+
+def _stage_over(data: DataFrame, task: Task) -> RDD:
+    return data.mapInArrow(task.with_rows, "outcome binary", barrier=True).rdd
+
+
+def _stage_failure(report: str, attempt: int) -> GroupAborted:
+    """The cause if the coordinator knows of none, as when a task failed before it had joined."""
+    raised = "PythonException" in report
+    return GroupAborted(
+        "a task raised outside its group" if raised else "Spark lost a task",
+        generation=attempt,
+        rank=None,
+        reason="raised" if raised else "died",
+        detail=re.sub(r"\n\tat .*", "", report).strip(),  # without the JVM's frames
+    )

@@ -1,0 +1,126 @@
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import gangline
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def ray():
+    from examples.local_ray import local_ray, ray
+
+    with local_ray(num_cpus=4, num_gpus=2, resources={"disk": 1}, object_store_memory=10**8):
+        yield ray
+
+
+def test_results_come_in_rank_order_and_array_arguments_are_writable(ray):
+    def add(group, x):
+        x += group.rank
+        return group.rank, group.devices, group.all_reduce(x)[0]
+
+    results = gangline.ray.run(add, 3, (np.ones(100_000),), resources={"disk": 0.3})
+    assert results == [(0, {}, 6), (1, {}, 6), (2, {}, 6)]
+
+
+def test_the_rerun_after_a_kill_gives_the_bits_and_gpus_of_an_undisturbed_run(ray):
+    def train(group, victim):
+        x = np.random.default_rng(group.rank).normal(size=1000)
+        for step in range(20):
+            if (group.generation, group.rank, step) == (0, victim, 10):
+                os.kill(os.getpid(), signal.SIGKILL)
+            x += group.all_reduce(np.sin(x), op="mean")
+        assert group.devices == {"gpu": [os.environ["CUDA_VISIBLE_DEVICES"]]}
+        return group.generation, x.tobytes(), sorted(group.exchange(group.devices["gpu"]))
+
+    calm = gangline.ray.run(train, 2, (None,), resources={"gpu": 1})
+    rerun = gangline.ray.run(train, 2, (1,), max_restarts=1, resources={"gpu": 1})
+    assert rerun == [(1, bits, [["0"], ["1"]]) for _, bits, _ in calm]
+
+
+def test_the_first_traceback_reaches_the_driver_and_idle_tasks_are_stopped(ray, tmp_path):
+    def load_shard(group):
+        (tmp_path / str(group.rank)).write_text(str(os.getpid()))
+        group.barrier()
+        if group.rank == 1:
+            raise KeyError("no shard")
+        threading.Event().wait()
+
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.ray.run(load_shard, 2)
+    assert (caught.value.rank, caught.value.reason) == (1, "raised")
+    assert "in load_shard" in caught.value.detail and "no shard" in caught.value.detail
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "0").read_text())).wait(60)
+
+
+def test_a_killed_task_is_named(ray):
+    def die(group):
+        if group.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        group.barrier()
+
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.ray.run(die, 2)
+    assert (caught.value.rank, caught.value.reason) == (1, "died")
+
+
+def test_a_busy_cluster_is_waited_for(ray):
+    waiting = threading.Event()
+    handler = logging.Handler()
+    handler.emit = lambda record: waiting.set()
+    logging.getLogger("gangline.ray").addHandler(handler)
+    other = ray.util.placement_group([{"CPU": 4}])
+    ray.get(other.ready())
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(gangline.ray.run, lambda group: group.size, 1, slot_timeout=0.2)
+        warned = waiting.wait(60)
+        ray.util.remove_placement_group(other)
+        assert warned and job.result() == [1]
+    logging.getLogger("gangline.ray").removeHandler(handler)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"n": 5}, ValueError, r"5 tasks .* room for 4"),
+        ({"n": 4, "resources": {"disk": 0.3}}, ValueError, r"4 tasks .* room for 3"),
+        ({"resources": {"gpus": 1}}, ValueError, r"'gpus': 1.* room for 0"),
+        ({"resources": {"gpu": "1"}}, ValueError, "must be a number"),
+        ({"resources": {"cpu": 0}}, ValueError, "reserve something"),
+        ({"n": 0}, ValueError, "n must be"),
+        ({"slot_timeout": 0}, ValueError, "slot_timeout must be"),
+        ({"fn": None}, TypeError, "fn must be"),
+        ({"args": "text"}, TypeError, "args must be a tuple"),
+        ({"args": (threading.Lock(),)}, TypeError, "cannot be sent"),
+    ],
+)
+def test_a_request_that_cannot_be_met_is_refused_and_reserves_nothing(
+    ray, arguments, error, message
+):
+    with pytest.raises(error, match=message):
+        gangline.ray.run(**{"fn": print, "n": 2, "slot_timeout": 0.2} | arguments)
+    assert {entry["state"] for entry in ray.util.placement_group_table().values()} <= {"REMOVED"}
+
+
+def test_ray_is_never_started_behind_the_users_back():
+    script = "import examples.local_ray, gangline; gangline.ray.run(print, 1)"
+    ended = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "call ray.init() first" in ended.stderr
+
+
+def test_the_example_finds_the_weights():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/ray_train.py"], text=True)
+    assert "weights: [2.0, -1.0, 0.5]\n" in output

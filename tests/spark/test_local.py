@@ -1,0 +1,219 @@
+"""Spark with a local master: errors, shares of the data, `join` and the examples."""
+
+import os
+import re
+import runpy
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gangline
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180), pytest.mark.usefixtures("spark")]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def shares(data, n=3):
+    def read(group, batches):
+        group.barrier()
+        return batches.read_all()
+
+    return gangline.spark.run(read, n, data=data)
+
+
+def ids(data, n=3):
+    return [share["id"].to_pylist() for share in shares(data, n)]
+
+
+def test_the_first_traceback_reaches_the_driver_and_idle_tasks_are_stopped():
+    def load_shard(group):
+        if group.rank == 2:
+            raise KeyError(f"no shard in attempt {group.generation}")
+        if group.rank == 1:
+            threading.Event().wait()
+        group.barrier()
+
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.spark.run(load_shard, 3, max_restarts=1)
+    error = caught.value
+    assert (error.rank, error.reason, error.generation) == (2, "raised", 1)
+    assert "in load_shard" in error.detail and "no shard in attempt 1" in error.detail
+
+
+def test_a_killed_task_is_named():
+    def die(group):
+        if group.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        group.barrier()
+
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.spark.run(die, 2)
+    assert (caught.value.rank, caught.value.reason) == (1, "died")
+
+
+def test_a_task_that_fails_before_it_joins_gives_its_traceback():
+    class NeedsModule:
+        def __reduce__(self):
+            return __import__, ("only_on_the_driver",)
+
+    with pytest.raises(gangline.GroupAborted, match="No module named 'only_on_the_d") as caught:
+        gangline.spark.run(print, 1, (NeedsModule(),))
+    assert caught.value.reason == "raised"
+
+
+def test_a_failure_upstream_is_sparks_and_is_not_retried(spark, caplog):
+    data = spark.range(9, numPartitions=2).selectExpr("string(raise_error('bad row')) as x")
+    with pytest.raises(Exception, match="bad row") as caught:
+        gangline.spark.run(print, 1, data=data, max_restarts=3)
+    assert not isinstance(caught.value, gangline.GroupAborted)
+    assert "restart" not in caplog.text
+
+
+def test_an_error_in_reading_a_share_is_shown(spark):
+    data = spark.range(900, numPartitions=2).where("assert_true(id < 800, 'bad row') is null")
+    with pytest.raises(gangline.GroupAborted, match="bad row"):
+        shares(data, 2)
+
+
+def test_min_size_takes_the_slots_there_are():
+    assert gangline.spark.run(lambda group: group.size, 8, min_size=2) == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"n": 4}, ValueError, "4 tasks must run at once, but Spark has slots for 3"),
+        ({"n": 0}, ValueError, "n must be"),
+        ({"min_size": 3}, ValueError, r"from 1 to n \(2\)"),
+        ({"max_restarts": -1}, ValueError, "max_restarts must be"),
+        ({"slot_timeout": float("nan")}, ValueError, "slot_timeout must be"),
+        ({"fn": None}, TypeError, "fn must be"),
+        ({"args": "text"}, TypeError, "args must be a tuple"),
+        ({"args": (threading.Lock(),)}, TypeError, "cannot be sent"),
+        ({"data": [1, 2]}, TypeError, "must be a Spark DataFrame, not list"),
+    ],
+)
+def test_a_bad_argument_is_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        gangline.spark.run(**{"fn": print, "n": 2} | arguments)
+
+
+def test_gpus_under_a_local_master_are_refused_where_spark_would_hang(spark, configure):
+    configure(spark, "spark.task.resource.gpu.amount", "1")
+    with pytest.raises(ValueError, match=r"spark\.task\.resource\.gpu\.amount is set"):
+        gangline.spark.run(print, 2)
+
+
+def test_extra_partitions_are_merged_whole_and_in_order(spark):
+    expected = [[i for i in range(1050) if i // 150 % 3 == rank] for rank in range(3)]
+    assert ids(spark.range(1050, numPartitions=7)) == expected
+
+
+def test_too_few_partitions_are_spread_over_all_tasks(spark):
+    dealt = ids(spark.range(900, numPartitions=1))
+    assert sorted(np.concatenate(dealt)) == list(range(900))
+    assert min(map(len, dealt)) > 250
+
+
+def test_a_task_with_an_empty_partition_takes_part_and_knows_the_columns(spark):
+    dealt = shares(spark.range(6, numPartitions=3).where("id not in (2, 3)"))
+    assert [share.to_pydict() for share in dealt] == [{"id": [0, 1]}, {"id": []}, {"id": [4, 5]}]
+
+
+@pytest.mark.parametrize("condition", ["false", "id < 0"])
+def test_data_with_no_row_at_all_still_runs_every_task(spark, condition):
+    assert ids(spark.range(10, numPartitions=5).where(condition)) == [[], [], []]
+
+
+def test_a_union_is_taken_though_a_barrier_stage_cannot_hold_one(spark):
+    data = spark.range(4, numPartitions=2).union(spark.range(4, 6, numPartitions=1))
+    assert ids(data) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_columns_keep_their_names_and_types(spark):
+    columns = ["id as `sepal.width`", "'é' as `a name`", "array(id) as v", "timestamp'2020' as t"]
+    data = spark.range(4, numPartitions=2).selectExpr(*columns)
+    [share] = shares(data, 1)
+    assert share.to_pylist() == data.toArrow().to_pylist()
+
+
+def test_a_task_may_leave_rows_unread(spark):
+    def peek(group, batches):
+        return next(batches).num_rows
+
+    assert gangline.spark.run(peek, 2, data=spark.range(200_000, numPartitions=2)) == [100, 100]
+
+
+def test_batches_are_fetched_ahead_but_only_a_few():
+    from gangline.spark._task import _BATCHES_AHEAD, _fetched_ahead
+
+    fetched, ahead = [], threading.Event()
+
+    def source():
+        for batch in range(100):
+            fetched.append(batch)
+            if batch == _BATCHES_AHEAD:
+                ahead.set()
+            yield batch
+
+    with _fetched_ahead(source()) as batches:
+        assert next(batches) == 0
+        assert ahead.wait(30)
+    assert len(fetched) == 1 + _BATCHES_AHEAD
+    assert not [thread for thread in threading.enumerate() if "batches" in thread.name]
+
+
+def test_join_gives_a_group_in_ones_own_stage_and_leaves_no_process(spark):
+    def task(values):
+        import psutil
+
+        with gangline.spark.join(liveness=30) as group:
+            total = group.all_reduce(np.array([sum(values)])).item()
+            part = group.split(None if group.rank == 0 else 1)
+            if part is not None:  # calls that go on after the coordinator's task is done
+                for _ in range(200):
+                    part.barrier()
+        yield group.rank, total, psutil.Process().children()
+
+    stage = spark.sparkContext.parallelize(range(10), 3).barrier().mapPartitions(task)
+    assert stage.collect() == [(0, 45, []), (1, 45, []), (2, 45, [])]
+
+
+def test_a_failure_in_ones_own_stage_reaches_the_other_tasks(spark):
+    def task(_):
+        try:
+            with gangline.spark.join() as group:
+                if group.rank == 0:
+                    raise KeyError("no shard")
+                group.barrier()
+        except gangline.GroupAborted as error:
+            yield error.rank, error.reason
+        except KeyError:
+            yield "culprit"
+
+    stage = spark.sparkContext.parallelize([], 3).barrier().mapPartitions(task)
+    assert stage.collect() == ["culprit", (0, "raised"), (0, "raised")]
+
+
+def test_join_outside_a_barrier_task_says_what_to_do():
+    with pytest.raises(RuntimeError, match="only in a barrier task"), gangline.spark.join():
+        pass
+
+
+def run_example(name, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+
+def test_the_logistic_example_finds_the_weights(monkeypatch, capsys):
+    run_example("spark_logistic.py", monkeypatch)
+    assert capsys.readouterr().out == "weights: [2.0, -1.0, 0.5]\n"
+
+
+def test_the_lightgbm_example_learns_what_no_line_can(monkeypatch, capsys):
+    run_example("spark_lightgbm.py", monkeypatch)
+    report = re.fullmatch(r"50 trees, accuracy (.*)\n", capsys.readouterr().out)
+    assert float(report[1]) > 0.95
