@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from gangline._bench.timing import Library, measure
 from gangline._bench.units import format_size, parse_size
@@ -21,7 +22,7 @@ def test_a_barrier_comes_before_every_timed_call():
 
 
 @pytest.mark.parametrize("op", ["sum", "mean", "prod", "max"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", bfloat16])
 def test_a_reduction_that_does_nothing_is_counted_wrong(op, dtype):
     work = reduction(lambda x: lambda: None, 0, 4, Load(2000, np.dtype(dtype), op))
     assert work.count_wrong() > 500
@@ -41,7 +42,7 @@ def test_one_bad_element_is_found(op):
     assert measure(alone(), reduction(bind, 0, 3, load), budget=0).wrong == 2
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "complex64"])
+@pytest.mark.parametrize("dtype", ["float16", bfloat16, "float32", "complex64"])
 def test_repeated_sums_in_place_stay_finite(dtype):
     finite = []
 

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from gangline import Group
+from gangline._dtypes import bfloat16
 
 from . import gloo
 from .devices import Array, Cpu, Cuda, Device
@@ -31,9 +32,12 @@ class Plan(Struct, frozen=True):
     device: str
     seconds: float  # for each row
 
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return bfloat16() if self.dtype == "bfloat16" else np.dtype(self.dtype)
+
     def steps(self) -> list[tuple[str, int]]:
         """Each collective, with each number of elements."""
-        itemsize = np.dtype(self.dtype).itemsize
+        itemsize = self.numpy_dtype().itemsize
         counts = sorted({-(-size // itemsize) for size in self.sizes})
         return [
             (collective, count)
@@ -81,7 +85,7 @@ def sweep(group: Group, plan: Plan, name: str, advance: Callable[[], object]) ->
         if plan.device == "cuda" and name == GANGLINE and "all_reduce" in plan.collectives:
             baselines = list(_baselines(group, plan, stack, outcome.notes))
         for collective, count in plan.steps():
-            load = Load(count, np.dtype(plan.dtype), plan.op, plan.compress, device)
+            load = Load(count, plan.numpy_dtype(), plan.op, plan.compress, device)
             own = _Method(name, Library.of(group), partial(COLLECTIVES[collective].prepare, group))
             for method in [own, *baselines] if collective == "all_reduce" else [own]:
                 outcome.rows.append(_row(group, collective, method, load, plan.seconds))
@@ -97,7 +101,7 @@ def _refusal(group: Group, plan: Plan) -> str | None:
     if {"all_reduce", "reduce_scatter"} & set(plan.collectives):
         options: dict[str, Any] = {"op": plan.op, "compress": plan.compress}
         try:
-            group.all_reduce(np.zeros(1, plan.dtype), **options)
+            group.all_reduce(np.zeros(1, plan.numpy_dtype()), **options)
         except (TypeError, ValueError) as error:
             return str(error)
     return None

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,7 +32,7 @@ _OPERATORS: dict[str, np.ufunc] = {
 }
 _PERIOD = 1021  # a prime, so that a block in the wrong place shows
 _LARGEST = 2
-_finfo: Any = ml_dtypes.finfo  # numpy's does not know bfloat16
+_BFLOAT16_EPSILON = 2**-7
 
 
 @dataclass(frozen=True)
@@ -58,13 +57,16 @@ class Load:
     def tolerance(self) -> float:
         if self.op != "mean" or self.dtype.kind in "biu":
             return 0
-        return 4 * float(_finfo(ml_dtypes.bfloat16 if self.compress else self.dtype).eps)
+        if self.compress or self.dtype.name == "bfloat16":
+            return 4 * _BFLOAT16_EPSILON
+        return 4 * float(np.finfo(self.dtype).eps)
 
     def calls_before_overflow(self, members: int) -> int:
         """Each sum in place multiplies the values by the number of members."""
         if self.op != "sum" or self.dtype.kind in "biu" or members == 1:
             return sys.maxsize
-        room = float(_finfo(self.dtype).max) / _LARGEST
+        same_range = np.dtype(np.float32) if self.dtype.name == "bfloat16" else self.dtype
+        room = float(np.finfo(same_range).max) / _LARGEST
         return max(1, math.floor(math.log(room, members)) - 1)
 
     def _pattern(self, rank: int) -> NDArray[Any]:
