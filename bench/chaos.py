@@ -1,0 +1,221 @@
+"""Injects faults into elastic jobs of real processes, and checks that none hangs or goes wrong.
+
+Each gang has four members, and carries on with three. Faults come one or two at a time, so that
+the second often lands in the recovery from the first. Every sum is checked, and so is the state
+after each change and at the end. The seed fixes the choice of faults, though not their timing.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import random
+import signal
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import psutil
+
+from bench import chaos_gang, hosts, targets
+from bench.chaos_gang import SIZE, Gang, Member
+from bench.chaos_member import Work
+from gangline._bench.report import table
+
+LIVENESS = 0.5
+LONG_CUT = 5.0  # seconds; longer than a member waits for a silent coordinator
+MOST_PROCESSES = 6
+FLAT = 2.0  # MiB that a process may grow by
+ENOUGH_SAMPLES = 40  # to judge that
+
+
+class Usage(NamedTuple):
+    mebibytes: float
+    descriptors: float
+    threads: float
+
+
+@dataclass
+class Tally:
+    faults: Counter[str] = field(default_factory=Counter)
+    verdicts: Counter[str] = field(default_factory=Counter)
+    steps: int = 0
+    usage: dict[str, list[Usage]] = field(default_factory=dict)
+
+
+class Tormentor:
+    """Each fault is a method, which returns what undoes it if it lasts."""
+
+    def __init__(self, gang: Gang, seed: str, restarts: bool) -> None:
+        self.gang, self.random, self.tally = gang, random.Random(seed), Tally()
+        self.elder = gang.add(rank=0)  # never killed, so that a leak would show
+        self.watched = {"member": self.elder.process}
+        self.kinds = [self.kill, self.freeze, self.exception, self.late_join]
+        if restarts:
+            self.kinds.append(self.restart)
+        else:
+            self.watched["coordinator"] = gang.coordinator
+        if gang.net:
+            self.kinds += [self.cut_link, self.cut_host]
+        self.deck: list[Callable[[], Callable[[], None] | None]] = []
+
+    def run(self, faults: int) -> Tally:
+        self.recover()
+        while (left := faults - self.tally.faults.total()) > 0:
+            self.strike(min(left, self.random.choice([1, 1, 2])))
+            self.recover()
+            for name, process in self.watched.items():
+                self.tally.usage.setdefault(name, []).append(usage_of(process.pid))
+        self.tally.steps = self.gang.finish()
+        self.tally.verdicts.update(self.gang.verdicts)
+        return self.tally
+
+    def strike(self, count: int) -> None:
+        self.targets = self.random.sample(self.gang.seated(), k=len(self.gang.seated()))
+        self.lasts = self.random.uniform(0.2, 2.5) * LIVENESS
+        with contextlib.ExitStack() as lasting:
+            undoings = []
+            for _ in range(count):
+                self.gang.watch(self.random.uniform(0, 0.03))
+                self.deck = self.deck or self.random.sample(self.kinds, k=len(self.kinds))
+                fault = self.deck.pop()
+                self.gang.note(f"FAULT {fault.__name__}")
+                self.tally.faults[fault.__name__] += 1
+                undoings.append(fault())
+            for undo in filter(None, undoings):
+                lasting.callback(undo)
+            self.gang.watch(self.lasts if any(undoings) else self.random.uniform(0, 0.1))
+
+    def recover(self) -> None:
+        """Replaces the dead, and waits until four members work together again."""
+        gang, since = self.gang, time.monotonic()
+        gang.note("every fault is undone")
+
+        def is_whole() -> bool:
+            # One that is blamed for a link is left out of the next generation.
+            benched = gang.verdicts[-1:] == ["link"]
+            while sum(not member.doomed for member in gang.members) < SIZE + benched:
+                gang.add(gang.net and self.random.choice(gang.net.hosts))
+            return gang.is_running(SIZE, since)
+
+        gang.wait_until("a step by four members", is_whole)
+
+    def victim(self, *, mortal: bool = False) -> Member:
+        member = next(m for m in self.targets if not (mortal and m is self.elder))
+        self.targets.remove(member)
+        self.gang.note(f"  of pid {member.process.pid}")
+        member.doomed = mortal
+        return member
+
+    def kill(self) -> None:
+        self.victim(mortal=True).signal(signal.SIGKILL)
+
+    def exception(self) -> None:
+        self.victim(mortal=True).pipe.send("raise")
+
+    def freeze(self) -> Callable[[], None]:
+        member = self.victim()
+        member.signal(signal.SIGSTOP)
+        return lambda: member.signal(signal.SIGCONT)
+
+    def late_join(self) -> None:
+        seated = self.gang.seated()
+        spares = [m for m in self.gang.members if m not in seated and m is not self.elder]
+        if len(self.gang.members) >= MOST_PROCESSES and spares:
+            spares[0].doomed = True
+            spares[0].signal(signal.SIGKILL)
+        self.gang.add()
+
+    def restart(self) -> None:
+        self.gang.restart_coordinator()
+
+    def cut_link(self) -> Callable[[], None]:
+        host = self.victim().host
+        others = [member.host for member in self.gang.members if member.host != host]
+        return self.cut(host, others[0] if others else self.gang.net.hub)
+
+    def cut_host(self) -> Callable[[], None]:
+        if self.random.random() < 0.1:
+            self.lasts = LONG_CUT
+        return self.cut(self.victim().host, self.random.choice([None, self.gang.net.hub]))
+
+    def cut(self, host: hosts.Host, other: hosts.Host | None) -> Callable[[], None]:
+        self.gang.note(f"  between {host.name} and {other.name if other else 'all'}")
+        self.gang.net.cut(host, other)
+        return lambda: self.gang.net.heal(host, other)
+
+
+def usage_of(pid: int) -> Usage:
+    process = psutil.Process(pid)
+    return Usage(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
+
+
+def torment(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
+    """Even gangs span hosts, and odd ones share memory. The first two have restarts."""
+    work = Work(state_bytes=1 << 18, pause=0.03)
+    settings = {"min_size": SIZE - 1, "grow": True, "liveness": LIVENESS}
+    with chaos_gang.start(work, namespaces=namespaces and index % 2 == 0, **settings) as gang:
+        return Tormentor(gang, f"{seed}/{index}", restarts=index < 2).run(faults)
+
+
+def judge_growth(tallies: list[Tally]) -> list[targets.Target]:
+    """Compares the second quarter of each long-lived process's life with the last."""
+    lines, growth = [["process", "MiB", "descriptors", "threads"]], []
+    for index, tally in enumerate(tallies):
+        for name, samples in tally.usage.items():
+            if len(samples) < ENOUGH_SAMPLES:
+                continue
+            quarter = len(samples) // 4
+            early, late = (
+                Usage(*map(statistics.median, zip(*part, strict=True)))
+                for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+            )
+            changes = (f"{a:.4g} -> {b:.4g}" for a, b in zip(early, late, strict=True))
+            lines.append([f"gang {index}'s {name}", *changes])
+            growth.append(late.mebibytes - early.mebibytes)
+    if not growth:
+        print("The run was too short to judge memory.")
+        return []
+    print(f"\n{table(lines, left=1)}")
+    return [targets.Target("growth of a long-lived process", max(growth), "at most", FLAT, " MiB")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=targets.positive, default=1000)
+    parser.add_argument("--gangs", type=targets.positive, default=4, help="side by side")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if no_namespaces := hosts.unavailable("cut"):
+        print(f"No partitions: {no_namespaces}")
+
+    started = time.monotonic()
+    with ProcessPoolExecutor(options.gangs, multiprocessing.get_context("fork")) as pool:
+        shares = [len(range(i, options.faults, options.gangs)) for i in range(options.gangs)]
+        runs = [
+            pool.submit(torment, index, share, options.seed, not no_namespaces)
+            for index, share in enumerate(shares)
+        ]
+    if errors := [error for run in runs if (error := run.exception())]:
+        sys.exit("\n\n".join(f"{type(error).__name__}: {error}" for error in errors))
+
+    tallies = [run.result() for run in runs]
+    faults = sum((tally.faults for tally in tallies), Counter())
+    verdicts = sum((tally.verdicts for tally in tallies), Counter())
+    print(f"{faults.total()} faults in {time.monotonic() - started:.0f} s: {_counts(faults)}.")
+    print(f"{verdicts.total()} generations ended: {_counts(verdicts)}.")
+    steps = sum(tally.steps for tally in tallies)
+    print(f"No hang and no wrong value; each of {steps} steps was applied exactly once.")
+    targets.conclude(judge_growth(tallies), None, None)
+
+
+def _counts(counter: Counter[str]) -> str:
+    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in sorted(counter.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""How soon a job of four is working again after a death, and names a frozen member or a cut link.
+
+The members sum small arrays as fast as they can, and commit after each. Every time runs from just
+before the fault, and ends when the last survivor has got there.
+"""
+
+import random
+import signal
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+from bench import chaos_gang, hosts, targets
+from bench.chaos_gang import SIZE, Gang, Member
+from bench.chaos_member import Work
+from gangline._bench.report import table
+
+RECOVERY = 250.0  # milliseconds
+NAMING = 1.0  # seconds beyond `liveness`
+
+Trial = Callable[[Gang, Member, list[Member]], float]  # takes a victim and the others
+
+
+def kill(gang: Gang, victim: Member, survivors: list[Member]) -> float:
+    """Until the survivors' first all-reduce of the next generation has returned."""
+    generation, victim.doomed, started = gang.latest.generation, True, time.monotonic()
+    victim.signal(signal.SIGKILL)
+    gang.wait_until(
+        "the next step", lambda: all(each.first_step.generation > generation for each in survivors)
+    )
+    return max(each.first_step.at for each in survivors) - started
+
+
+def freeze(gang: Gang, victim: Member, survivors: list[Member]) -> float:
+    started = time.monotonic()
+    victim.signal(signal.SIGSTOP)
+    return _until_named(gang, survivors, started, "unresponsive", [victim])
+
+
+def cut(gang: Gang, victim: Member, others: list[Member]) -> float:
+    """Both ends of the link still reach the coordinator."""
+    ends = [victim, gang.seated()[victim.first_step.rank ^ 1]]
+    started = time.monotonic()
+    gang.net.cut(ends[0].host, ends[1].host)
+    try:
+        return _until_named(gang, [victim, *others], started, "link", ends)
+    finally:
+        gang.net.heal(ends[0].host, ends[1].host)
+
+
+def _until_named(
+    gang: Gang, witnesses: list[Member], started: float, reason: str, suspects: list[Member]
+) -> float:
+    """Also removes the member that was named."""
+    by_rank = {suspect.first_step.rank: suspect for suspect in suspects}
+    gang.wait_until(
+        "a verdict", lambda: all(w.aborted and w.aborted.at > started for w in witnesses)
+    )
+    ends = [witness.aborted for witness in witnesses]
+    for end in ends:
+        if end.error.reason != reason or end.error.rank not in by_rank:
+            raise gang.broken(f"the wrong verdict: {end.error}")
+    named = by_rank[ends[0].error.rank]
+    named.doomed = True
+    named.signal(signal.SIGKILL)
+    return max(end.at for end in ends) - started
+
+
+def measure(
+    trial: Trial, repeats: int, liveness: float, *, spare: bool = False, state_bytes: int = 1 << 20
+) -> list[float]:
+    choices = random.Random(0)
+    settings = {"liveness": liveness, "grow": True, "min_size": SIZE if spare else SIZE - 1}
+    times = []
+    with chaos_gang.start(Work(state_bytes, pause=0), namespaces=trial is cut, **settings) as gang:
+        for _ in range(repeats):
+            while sum(not member.doomed for member in gang.members) < SIZE + spare:
+                gang.add()
+            gang.wait_until("four members", partial(gang.is_running, SIZE, time.monotonic()))
+            gang.watch(choices.uniform(0.15, 0.35))  # by when a spare is waiting
+            members = gang.seated()
+            times.append(trial(gang, members.pop(choices.randrange(SIZE)), members))
+        gang.finish()
+    return times
+
+
+def main() -> None:
+    parser = targets.parser(__doc__)
+    parser.set_defaults(repeats=15)
+    parser.add_argument("--liveness", type=float, default=1.0)
+    options = parser.parse_args()
+    repeats, liveness = options.repeats, options.liveness
+    few = -(-repeats // 3)
+
+    deaths = {
+        "SIGKILL, min_size=3": measure(kill, repeats, liveness),
+        "SIGKILL, a spare": measure(kill, repeats, liveness, spare=True),
+    }
+    large = {
+        "SIGKILL, a spare, 64 MiB of state": measure(
+            kill, few, 10, spare=True, state_bytes=64 << 20
+        )
+    }
+    silences = {"SIGSTOP": measure(freeze, few, liveness)}
+    if why := hosts.unavailable("cut"):
+        print(f"No cut link: {why}")
+    else:
+        silences["a cut link"] = measure(cut, few, liveness)
+
+    figures = deaths | large | silences
+    lines = [[f"fault (liveness={liveness:g})", "trials", "median ms", "worst ms"]]
+    for name, times in figures.items():
+        lines.append(
+            [name, str(len(times)), *(f"{1e3 * f(times):.0f}" for f in (statistics.median, max))]
+        )
+    print(table(lines, left=1))
+    goals = [
+        targets.Target(
+            f"{name}: median", 1e3 * statistics.median(times), "at most", RECOVERY, " ms"
+        )
+        for name, times in deaths.items()
+    ]
+    goals += [
+        targets.Target(f"{name}: worst", max(times), "at most", liveness + NAMING, " s")
+        for name, times in silences.items()
+    ]
+    targets.conclude(goals, figures, options.json)
+
+
+if __name__ == "__main__":
+    main()
