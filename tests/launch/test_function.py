@@ -60,6 +60,23 @@ def test_a_killed_task_restarts_the_gang_and_devices_stay_put(monkeypatch):
     assert gangline.run(work, 2, max_restarts=1, resources={"gpu": 1}) == [(1, ["3"]), (1, ["1"])]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_task_outlives_an_interrupted_caller(start, write, assert_gone, number):
+    write(
+        "caller.py",
+        """
+        import gangline, time
+        gangline.run(lambda group: print("up") or time.sleep(600), 1)
+        """,
+    )
+    caller = start("env", "--default-signal", sys.executable, "caller.py")
+    caller.expect("up")
+    processes = caller.descendants()
+    caller.process.send_signal(number)
+    caller.ends_with(-number)
+    assert_gone(processes)
+
+
 def test_a_crash_names_its_signal():
     with pytest.raises(gangline.GroupAborted, match="rank 0 was killed by SIGKILL") as caught:
         gangline.run(lambda group: os.kill(os.getpid(), signal.SIGKILL), 1)

@@ -2,9 +2,14 @@
 
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
+
+from bench import hosts
+from gangline.launch._events import Exited
+from gangline.launch._machines import _Post, _settle
 
 WORKER = Path(__file__).with_name("worker.py")
 SLEEP = ("sh", "-c", "echo up; sleep 600")
@@ -68,6 +73,14 @@ def test_launchers_that_bring_too_many_tasks_are_refused(machines):
         assert launcher.out == ""
 
 
+def test_a_launcher_that_missed_a_round_gets_the_same_events_as_those_that_saw_it():
+    first, second = Exited(0, 1), Exited(1, 2)
+    seen = _settle([_Post(0, 7, [], False, {}), _Post(1, 7, [first], False, {})], 7)
+    again = [_Post(0, 8, [], False, seen), _Post(1, 7, [first, second], False, {})]
+    assert _settle(again, 7) == seen == {0: [], 1: [first]}
+    assert _settle(again, 8) is None
+
+
 @pytest.mark.slow
 def test_an_elastic_job_outlives_the_coordinator_s_restart_and_a_machine(machines, serve, tmp_path):
     server, (first, second) = machines([1, 1], "--min-size 1", WORKER)
@@ -77,8 +90,38 @@ def test_an_elastic_job_outlives_the_coordinator_s_restart_and_a_machine(machine
     server.wait()
     serve(port=server.address.rpartition(":")[2])
     first.expect("size 2 from step [1-9]")
+    second.expect("the launchers have met again")
     second.process.kill()
     first.expect("size 1 from step [1-9]")
     first.expect("a launcher is lost")
     (tmp_path / "finish").touch()
     assert "finished with size 1" in first.ends_with(0).out
+
+
+@pytest.mark.slow
+def test_tasks_on_separate_hosts_reach_each_other_and_the_master(launch, start, write, monkeypatch):
+    if reason := hosts.unavailable():
+        pytest.skip(reason)
+    monkeypatch.setenv("GANGLINE_TOKEN", "launch-test-token")
+    write(
+        "task.py",
+        """
+        import gangline, numpy, os, socket
+        master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        with gangline.join() as group:
+            if group.rank == 0:
+                store = socket.create_server(("", master[1]))
+            total = group.all_reduce(numpy.ones(1))[0]
+            socket.create_connection(master).close()
+            group.barrier()
+            print(total, "of", os.environ["GROUP_WORLD_SIZE"])
+        """,
+    )
+    with hosts.network(1) as net:
+        serve = [*net.hub.prefix, sys.executable, "-m", "gangline_coord", "--host", "0.0.0.0"]
+        start(*serve).expect("listening on")
+        near = launch("--size 2 --address 127.0.0.1", "task.py", prefix=net.hub.prefix)
+        near.expect("bring 1 of 2 tasks; waiting for more")
+        far = launch(f"--size 2 --address {net.hub.address}", "task.py", prefix=net.hosts[0].prefix)
+        assert near.ends_with(0).out == "[0] 2.0 of 2\n"
+        assert far.ends_with(0).out == "[1] 2.0 of 2\n"

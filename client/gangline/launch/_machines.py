@@ -177,21 +177,20 @@ class Machines:
             except GroupAborted as error:
                 self._regroup(error)
                 continue
-            ahead = max(posts, key=lambda post: post.round)
-            level = all(post.round == number for post in posts)
-            if level or ahead.round > number:
-                last_round = {p.machine: p.events for p in posts} if level else ahead.last_round
-                number += 1
+            if (settled := _settle(posts, number)) is not None:
+                number, last_round = number + 1, settled
                 with self._lock:
                     del self._pending[: len(last_round[self.machine])]
                 for event in itertools.chain(*last_round.values()):
                     self._deliver(event)
-            if level and any(post.leaving for post in posts):
+            if len({post.round for post in posts}) == 1 and any(post.leaving for post in posts):
                 return
 
     def _regroup(self, error: GroupAborted) -> None:
         """Meets again after the coordinator's restart or, in an elastic job, a machine's loss."""
-        if error.reason != "coordinator":
+        if error.reason == "coordinator":
+            show("stderr", f"gangline: {error.args[0]}; waiting {self._patience:g} s for it\n")
+        else:
             if not self._elastic or error.rank in (None, self._group.rank):
                 raise error
             lost = self._present.pop(error.rank or 0)
@@ -199,6 +198,20 @@ class Machines:
             show("stderr", f"gangline: {_lost_launcher(error)}\n")
         self._group.close()
         self._group = self._close_ranks()
+        show("stderr", "gangline: the launchers have met again\n")
+
+
+def _settle(posts: list[_Post], number: int) -> dict[int, list[Event]] | None:
+    """The events of round `number` by machine, or None if others must catch up first.
+
+    An exchange that the coordinator's death cut short may have returned on only some launchers.
+    """
+    for post in posts:
+        if post.round > number:
+            return post.last_round
+    if any(post.round < number for post in posts):
+        return None
+    return {post.machine: post.events for post in posts}
 
 
 def _exchange(group: "gangline.Group", value: Any) -> list[Any]:
@@ -220,4 +233,4 @@ def _count(offers: list[Offer], size: int) -> int:
 
 
 def _lost_launcher(error: GroupAborted) -> str:
-    return f"a launcher is lost: among the launchers, {str(error).splitlines()[0]}"
+    return f"a launcher is lost: among the launchers, {error.args[0]}"
