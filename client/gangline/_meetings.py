@@ -12,7 +12,7 @@ def barrier(lane: Lane, name: str | None, final: bool = False) -> Call[None]:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a barrier's name must be a string, not {name!r}; timeout= is a keyword")
     signature = "barrier()" if name is None else f"barrier({name!r})"
-    if len(signature) > limits.MAX_NAME + len("barrier('')"):
+    if name and len(name) > limits.MAX_NAME:
         raise ValueError(f"a barrier's name may have {limits.MAX_NAME} characters at most")
 
     def body(number: int, timeout: float) -> None:

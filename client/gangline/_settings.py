@@ -92,9 +92,9 @@ def resolve(address: str | None, options: Options, env: Mapping[str, str] = os.e
         if name not in values and (text := env.get(f"GANGLINE_{name.upper()}", "").strip()):
             values[name] = _from_variable(name, text)
     _add_launcher(values, env)
-    for name in ("size", "min_size", "rank"):
-        if hasattr(values.get(name), "__index__"):
-            values[name] = values[name].__index__()
+    for name, value in values.items():
+        if name != "info" and getattr(value, "shape", None) == ():  # a numpy scalar
+            values[name] = value.item()
     try:
         settings = msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
