@@ -1,7 +1,23 @@
+from functools import cache
+
 import cloudpickle
 import pytest
 
+import gangline
 from tests.support.gang import Gang, coordinator
+
+
+@cache
+def _why_no_gpu():
+    try:
+        gangline.cuda.require()
+    except gangline.GanglineError as error:
+        return str(error)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and _why_no_gpu():
+        pytest.skip(_why_no_gpu())
 
 
 @pytest.fixture(scope="session")
