@@ -1,7 +1,5 @@
 #include "member/lane.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <system_error>
 
@@ -173,9 +171,7 @@ void Lane::rest(Pace& pace) {
   const auto idle = now - pace.idle_since;
   if (idle < kSpin && !generation.crowded()) {
     relax();
-  } else if (idle < (blocking_ ? kYield : kBackgroundYield)) {
-    sched_yield();
-  } else {
+  } else if (idle > (blocking_ ? kYield : kBackgroundYield) || !courtesy_.yield(now)) {
     pace.slept = true;
     sleep();
   }

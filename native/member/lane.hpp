@@ -9,6 +9,7 @@
 #include <optional>
 #include <set>
 
+#include "base/courtesy.hpp"
 #include "base/waiter.hpp"
 #include "member/channel.hpp"
 #include "member/layout.hpp"
@@ -104,6 +105,7 @@ class Lane {
   void release();
 
   Traffic traffic_;
+  Courtesy courtesy_;
   std::optional<Layout> layout_;
   std::array<Scratch, 4> scratch_;
   std::vector<Channel*> by_seat_;

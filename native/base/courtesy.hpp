@@ -1,0 +1,43 @@
+// Offers the core to other threads, for as long as that pays.
+//
+// When the other threads are members, a yield comes back in microseconds, and costs far less than a
+// sleep and its wake-up. When one of them computes, a yield loses a whole time slice, while a
+// thread that slept would have been let in at once. So slow yields put an end to yielding for a
+// while, and for longer each time that they follow each other closely.
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "base/basics.hpp"
+
+namespace gangline {
+
+class Courtesy {
+ public:
+  // Returns false if the caller had better sleep.
+  bool yield(Clock::time_point now) {
+    if (now < resume_) return false;
+    sched_yield();
+    const auto after = Clock::now();
+    if (after - now < kSlow) {
+      ++quick_;
+    } else {
+      pause_ = quick_ < kClose ? std::min<Clock::duration>(2 * pause_, kLongestPause) : kSlow;
+      resume_ = after + pause_;
+      quick_ = 0;
+    }
+    return true;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds kSlow{1}, kLongestPause{100};
+  static constexpr uint64_t kClose = 32;  // quick yields between two slow ones
+
+  Clock::time_point resume_;
+  Clock::duration pause_ = kSlow;
+  uint64_t quick_ = 0;
+};
+
+}  // namespace gangline
