@@ -16,6 +16,7 @@ from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class Lane:
         self.spares = membership.formed.spares  # at this lane's last barrier or exchange
         self._pairs: dict[tuple[int, int], Lane] = {}
         self._lock = threading.RLock()
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs: _Jobs = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def child(self, key: object, seats: Sequence[int]) -> "Lane":
@@ -160,21 +161,30 @@ class Lane:
 
         self._jobs.put(settle)
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="gangline-calls", daemon=True)
-            self._thread.start()
-            self.membership.on_close(self._stop)
+            self._start()
         return future
 
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # it holds the caller's arrays
+    def _start(self) -> None:
+        try:
+            self._thread = threading.Thread(
+                target=_work, args=(self._jobs,), name="gangline-calls", daemon=True
+            )
+            self._thread.start()
+            self.membership.on_close(self._stop)
+        except BaseException as error:  # after Ctrl-C, the thread may or may not be running
+            self.membership.raised(error)
+            self._stop()
+            raise
 
     def _stop(self) -> None:
         with self._lock:
-            thread, self._thread = self._thread, None
-            if thread is None:
-                return
             self._jobs.put(None)
-        if thread is not threading.current_thread():
+            thread, self._thread, self._jobs = self._thread, None, queue.SimpleQueue()
+        if thread and thread.is_alive() and thread is not threading.current_thread():
             thread.join()
+
+
+def _work(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        job()
+        del job  # it holds the caller's arrays
