@@ -125,7 +125,8 @@ class Gang:
         """Ends the job, checks what every member ended with, and returns the number of steps."""
         everybody = list(self.members)
         for member in everybody:
-            member.pipe.send("finish")
+            with contextlib.suppress(BrokenPipeError):  # one member's vote is enough to end it
+                member.pipe.send("finish")
         self.wait_until("every member and spare to end", lambda: not self.members)
         results = [m.done for m in everybody if m.done and m.done.step is not None]
         steps = max(self._reached.values())

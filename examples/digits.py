@@ -74,9 +74,8 @@ def evaluate(xp: ModuleType, weights: list[Array], data: Digits) -> str:
 
 
 class Worker:
-    def __init__(self, xp: ModuleType, epochs: int, doomed: bool = False) -> None:
-        self.xp, self.epochs, self.doomed = xp, epochs, doomed
-        self.data = Digits.load(xp)
+    def __init__(self, xp: ModuleType, data: Digits, epochs: int, doomed: bool = False) -> None:
+        self.xp, self.data, self.epochs, self.doomed = xp, data, epochs, doomed
         self.batches = len(self.data.labels) // BATCH
         self.last_step = time.monotonic()  # when it finished
         self.failed = False
@@ -140,8 +139,9 @@ def main() -> None:
         os.execv(sys.executable, [*launcher, __file__, *sys.argv[1:]])
 
     logging.getLogger("gangline").setLevel(logging.ERROR)  # rank 0 tells the story for all
+    # The launcher starts a replacement without a rank, so only one worker ever dies.
     doomed = os.environ.get("GANGLINE_RANK") == "2" and not options.undisturbed
-    worker = Worker(xp, options.epochs, doomed)  # its replacement is started without a rank
+    worker = Worker(xp, Digits.load(xp), options.epochs, doomed)
     gangline.elastic.run(worker.train, State(weights=initial_weights(xp), step=0), grow=True)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,15 @@ def copy(target: Array, source: Array) -> None:
     else:
         with target.device:
             sys.modules["cupy"].copyto(target, source)
+
+
+def synchronize(arrays: Iterable[Array]) -> None:
+    """Waits for every stream of the GPUs that they are on."""
+    for tensor, gpu in {(is_tensor(array), gpu_of(array)) for array in arrays}:
+        if gpu is not None and tensor:
+            sys.modules["torch"].cuda.synchronize(gpu)
+        elif gpu is not None:
+            sys.modules["cupy"].cuda.Device(gpu).synchronize()
 
 
 def download(array: Array) -> Bytes:

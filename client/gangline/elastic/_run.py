@@ -82,7 +82,7 @@ def run(
     admitted at the next commit; otherwise, only when a generation fails. A mismatch, timeout, abort
     or broken link is retried `max_retries` times from one state, and then raised on every member.
     This member's own exception is never retried. If the job ends without this member, it raises a
-    `GroupFinished` which, uncaught, ends the process quietly with status 0.
+    `GroupFinished` which, uncaught, ends the process with status 0.
     """
     if not callable(train) or not isinstance(state, State):
         given = f"{type(train).__name__} and {type(state).__name__}"
@@ -137,6 +137,7 @@ class _Member(Generic[T]):
         except GroupFinished as finished:
             if self._results:
                 return None
+            _log.warning("%s without this member", finished)
             raise _Dismissed(str(finished)) from self._failure
         except JoinError as error:
             if self._failure is None:
@@ -183,8 +184,8 @@ class _Member(Generic[T]):
         if not any(stamps):
             raise GanglineError(
                 f"the state of group {self._session.settings.group!r} is lost: no member of "
-                f"generation {formed.generation} was in the one before. Start the job again, "
-                "from a checkpoint if it has one"
+                f"generation {formed.generation} was in the one before. Start again under a new "
+                "`job` id, from a checkpoint if there is one"
             ) from self._failure
         root = stamps.index(max(filter(None, stamps)))
         streak = self._streak = offers[root].streak

@@ -103,7 +103,10 @@ class Snapshot:
                 restored[content] = self._restore_array(content, original)
             return restored[content]
 
-        return {key: _codec.decode(encoded, resolve) for key, encoded in self._outline.items()}
+        _buffers.synchronize(self._arrays)  # the failed step may have used any stream
+        values = {key: _codec.decode(encoded, resolve) for key, encoded in self._outline.items()}
+        _buffers.synchronize(self._arrays)  # and so may the next
+        return values
 
     def share(self, group: Group, root: int, gpu: int | None) -> None:
         """Makes this the same as the root's. If a call fails, it stays as it was."""
@@ -113,7 +116,7 @@ class Snapshot:
             outline, fields = _codec.decode(header)
             specs = [Spec(*each) for each in fields]
             arrays = [_buffers.empty(spec, gpu) for spec in specs]
-        data = group.broadcast([_buffers.download(array) for array in arrays], root)
+        data = group.broadcast(_download(arrays), root)
         for spec, array, received in zip(specs, arrays, data, strict=True):
             if spec.on_gpu and group.rank != root:
                 _buffers.upload(array, received)
@@ -121,8 +124,8 @@ class Snapshot:
 
     def checksum(self) -> int:
         checksum = zlib.crc32(self._header())
-        for array in self._arrays:
-            checksum = zlib.crc32(_buffers.download(array).data, checksum)
+        for data in _download(self._arrays):
+            checksum = zlib.crc32(data.data, checksum)
         return checksum
 
     def _header(self) -> bytes:
@@ -193,6 +196,11 @@ def _load(original: Any, home: Home, state_dict: object) -> Any:
     if hasattr(original, "zero_grad"):
         original.zero_grad()  # a state_dict leaves out the gradients of the step that failed
     return original
+
+
+def _download(arrays: list[Array]) -> list[_buffers.Bytes]:
+    _buffers.synchronize(arrays)
+    return [_buffers.download(array) for array in arrays]
 
 
 def _broadcast_bytes(group: Group, data: bytes, root: int) -> bytes:

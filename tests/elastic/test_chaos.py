@@ -1,0 +1,53 @@
+"""The chaos run's short form, and the checks that it rests on."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from bench import hosts
+
+
+def python(*arguments):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
+
+
+def run_module(*arguments):
+    done = python("-m", *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.timeout(120)
+def test_every_kind_of_fault_leaves_each_step_applied_once():
+    output = run_module("bench.chaos", "--faults", "16", "--gangs", "2", "--seed", "0")
+    kinds = ["kill", "freeze", "exception", "late join", "restart"]
+    kinds += [] if hosts.unavailable("cut") else ["cut link", "cut host"]
+    assert [kind for kind in kinds if not re.search(rf"\d {kind}", output)] == []
+    assert "applied exactly once" in output
+
+
+SABOTAGE = """
+from bench import chaos
+from gangline.elastic import State
+
+State._roll_back = lambda self: None
+if __name__ == "__main__":
+    chaos.torment(index=3, faults=4, seed=0, namespaces=False)
+"""
+
+
+def test_the_chaos_run_notices_a_step_that_was_not_rolled_back(tmp_path):
+    script = tmp_path / "sabotage.py"
+    script.write_text(SABOTAGE)
+    assert re.search(r"BrokenPromise: pid \d+ failed", python(script).stderr)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(180)
+def test_the_recovery_benchmark_and_the_run_without_faults_work():
+    assert "SIGSTOP: worst" in run_module("bench.recovery", "--repeats", "1")
+    assert "No alarm in 1 s" in run_module("bench.chaos_calm", "--seconds", "1")

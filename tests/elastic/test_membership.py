@@ -1,0 +1,184 @@
+"""Members that die, freeze and arrive."""
+
+import signal
+
+import numpy as np
+import pytest
+
+import gangline
+from gangline.elastic import State, run
+from tests.elastic.puppets import (
+    Job,
+    do,
+    entries,
+    finish,
+    kill,
+    order,
+    puppet_that_stalls_in_transfer,
+    step,
+    step_alone,
+)
+from tests.support.gang import coordinator, reserved_port
+
+
+def test_a_new_job_starts_from_the_values_of_rank_0(gang):
+    def member(rank, settings):
+        w = np.full(2, rank + 5)
+        run(lambda *_: None, State(w=w), rank=rank, **settings)
+        return w.tolist()
+
+    settings = {"address": gang.address, "group": gang.name(), "size": 3}
+    members = [gang.spawn(member, rank, settings) for rank in range(3)]
+    assert [member.result() for member in members] == [[5, 5]] * 3
+
+
+def test_survivors_carry_on_from_the_newest_commit_that_any_of_them_made(job):
+    a, b, c = job.start(3, min_size=2)
+    do([c], step_alone)
+    kill(b)
+    order([a, c], step)
+    assert entries([a, c]) == [(0, 2, 2), (1, 2, 2)]
+    do([a, c], step)
+    assert finish([a, c]) == 3
+
+
+def test_a_spare_takes_the_dead_members_rank_and_gets_the_state(job):
+    a, b, c = job.start(3)
+    spare = job.add_spare()
+    kill(a)
+    order([b, c], step)
+    assert entries([spare, b, c]) == [(0, 3, 1), (1, 3, 1), (2, 3, 1)]
+    assert finish([spare, b, c]) == 1
+
+
+@pytest.mark.parametrize("grow", [True, False])
+def test_a_newcomer_is_admitted_at_a_commit_only_with_grow(job, grow):
+    a, b, c = job.start(3, min_size=2, grow=grow)
+    kill(c)
+    assert do([a, b], step) == [(0, 2, 1), (1, 2, 1)]
+    late = job.add_spare()
+    order([a, b], step)
+    if grow:
+        assert entries([a, b, late]) == [(0, 3, 2), (1, 3, 2), (2, 3, 2)]
+        assert finish([a, b, late]) == 2
+    else:
+        assert entries([a, b]) == [None, None]
+        assert finish([a, b]) == 2
+        assert isinstance(late.outcome(), gangline.GroupFinished)
+
+
+def test_a_full_group_commits_without_waiting_for_anybody(job):
+    a, b = job.start(2, grow=True)
+    job.add_spare()
+    assert do([a], step_alone) == [None]
+    assert do([b], step_alone) == [None]
+    assert finish([a, b]) == 2
+
+
+def test_a_transfer_that_fails_leaves_the_receivers_own_snapshot_usable(job):
+    a, b, c = job.start(3, min_size=2)
+    spare = job.add_spare(puppet_that_stalls_in_transfer)
+    do([a], step_alone)
+    kill(c)
+    order([a, b], step)
+    assert spare.hear() == "stalled"
+    kill(a)
+    spare.tell()
+    assert entries([spare, b]) == [(0, 2, 1), (1, 2, 1)]
+    assert finish([b, spare]) == 1
+
+
+def test_a_failure_in_the_very_first_transfer_loses_nothing(job):
+    job.settings = {"address": job.gang.address, "group": job.name, "size": 3, "min_size": 2}
+    a, b, c = [job.add(puppet_that_stalls_in_transfer, rank=rank) for rank in range(3)]
+    assert entries([a, b, c]) == ["stalled"] * 3
+    kill(a)
+    order([b, c], None)
+    assert entries([b, c]) == [(0, 2, 0), (1, 2, 0)]
+
+
+def expel_one_that_is_ahead(job, **settings):
+    a, b = job.start(2, min_size=1, **settings)
+    do([b], step_alone)
+    b.signal(signal.SIGSTOP)
+    assert do([a], step) == [(0, 1, 1)]
+    b.signal(signal.SIGCONT)
+    order([b], step)
+    job.gang.await_state("spare", b)
+    return a, b
+
+
+def test_a_member_that_wakes_after_its_expulsion_takes_the_groups_state(job):
+    a, b = expel_one_that_is_ahead(job, liveness=1, grow=True)
+    order([a], lambda group, state: state.commit())
+    assert entries([a, b]) == [(0, 2, 1), (1, 2, 1)]
+
+
+def test_an_expelled_members_snapshot_does_not_stand_in_for_a_lost_state(job):
+    a, b = expel_one_that_is_ahead(job, liveness=1)
+    kill(a)
+    with pytest.raises(gangline.GanglineError, match=r"the state of group .* is lost"):
+        b.result()
+
+
+def test_a_frozen_member_that_nobody_went_on_without_keeps_its_snapshot(job):
+    a, b = job.start(2, liveness=1)
+    do([b], step_alone)
+    b.signal(signal.SIGSTOP)
+    order([a], step)
+    job.gang.await_state("rejoining", a)
+    b.signal(signal.SIGCONT)
+    order([b], step)
+    assert entries([a, b]) == [(0, 2, 2), (1, 2, 2)]
+
+
+def test_without_a_holder_no_spare_or_latecomer_starts_from_step_0(job):
+    [a] = job.start(1)
+    spares = [job.add_spare(), job.add_spare()]
+    kill(a)
+    for member in spares:
+        assert "is lost" in str(member.outcome())
+    assert "is lost" in str(job.add().outcome())
+
+
+@pytest.fixture
+def serve(gang):
+    """Starts a coordinator of the test's own, always on the same port."""
+    with reserved_port() as port:
+        gang.address = f"127.0.0.1:{port}"
+        yield lambda: coordinator("--port", str(port))
+
+
+def test_a_job_and_its_spare_outlive_their_coordinator(gang, serve):
+    job = Job(gang)
+    with serve():
+        a, b = job.start(2)
+        spare = job.add_spare()
+    order([a, b], lambda group, state: group.barrier())
+    with serve():
+        assert entries([a, b]) == [(0, 2, 1), (1, 2, 1)]
+        do([a, b], step)
+        gang.await_state("spare", spare)
+        assert finish([a, b]) == 2
+        assert isinstance(spare.outcome(), gangline.GroupFinished)
+
+
+def test_a_spare_that_outlives_both_job_and_coordinator_does_not_start_from_step_0(gang, serve):
+    job = Job(gang)
+    with serve():
+        [a] = job.start(1, join_timeout=4)
+        spare = job.add_spare()
+    kill(a)
+    with serve():
+        assert "is lost" in str(spare.outcome())
+
+
+def test_when_the_coordinator_is_gone_for_good_everybody_ends_after_join_timeout(gang, serve):
+    job = Job(gang)
+    with serve():
+        [a] = job.start(1, join_timeout=1)
+        spare = job.add_spare()
+    order([a], lambda group, state: group.barrier())
+    for member in (a, spare):
+        with pytest.raises(gangline.JoinError, match=r"cannot reach the coordinator .* after 1 s"):
+            member.result()
