@@ -27,7 +27,7 @@ _Reducer = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_int32)
 _ReduceScatter = ctypes.CFUNCTYPE(None, *_Buffer, c_int, *_Blocks, *_Buffer, POINTER(_Reducer))
 _AllGather = ctypes.CFUNCTYPE(None, *_Buffer, *_Blocks, *_Buffer)
 
-# Of a saved model. Other lines may differ between members: the voting learner's internal_value does.
+# Of a saved model. Others may differ between members: the voting learner's internal_value does.
 _PREDICTIVE_LINES = re.compile(
     r"^(?:objective|feature_names|feature_infos|split_feature|threshold|leaf_value)=.*", re.M
 )
@@ -198,11 +198,13 @@ class _AfterIteration:
             _check_same_model(group, env.model)
         if results := env.evaluation_result_list:
             means = group.all_reduce(np.array([result[2] for result in results], float), "mean")
-            remake = getattr(results[0], "_make", tuple)  # older releases have plain tuples
-            results[:] = [
-                remake((*result[:2], mean, *result[3:]))
-                for result, mean in zip(results, means.tolist(), strict=True)
-            ]
+            results[:] = map(_with_value, results, means.tolist())
+
+
+def _with_value(result: Any, value: float) -> Any:
+    if type(result) is tuple:  # as in older releases
+        return (*result[:2], value, *result[3:])
+    return result._replace(metric_value=value)
 
 
 def _bytes_at(address: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:

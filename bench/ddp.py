@@ -1,0 +1,92 @@
+"""A training step of DistributedDataParallel on Gangline and on Gloo, on the CPU.
+
+The model is six square layers, and a step is forward, backward and SGD, with DDP's own defaults and
+one thread a rank. The backends take turns in the same processes; a figure is the median turn's
+median step on rank 0. "no traffic" is DDP with a hook that sends nothing, which no backend can beat.
+
+    python -m bench.ddp
+"""
+
+import copy
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+import gangline
+from bench import targets
+from gangline._bench.report import table
+
+LAYERS = 6
+STEPS = 5  # in each turn
+
+
+def member(group: gangline.Group, width: int, batch: int, repeats: int) -> dict[str, float]:
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    import gangline.torch  # noqa: F401
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    torch.manual_seed(group.rank)
+    layers = [(torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(LAYERS)]
+    network = torch.nn.Sequential(*(module for layer in layers for module in layer))
+    x, y = torch.randn(2, batch, width)
+
+    def stepper(model: torch.nn.Module) -> Callable[[], float]:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step() -> float:
+            group.barrier()
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            return time.perf_counter() - start
+
+        return step
+
+    models = {
+        name: torch.nn.parallel.DistributedDataParallel(copy.deepcopy(network), process_group=on)
+        for name, on in {"gangline": dist.new_group(backend="gangline"), "gloo": None}.items()
+    }
+    models["no traffic"] = torch.nn.parallel.DistributedDataParallel(network)
+    models["no traffic"].register_comm_hook(None, noop_hook)
+    steps = {name: stepper(model) for name, model in models.items()}
+    turns: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(1 + repeats):  # the first turn warms up, and lets DDP settle its buckets
+        for name, step in steps.items():
+            turns[name].append(statistics.median(step() for _ in range(STEPS)))
+    torch.testing.assert_close(models["gangline"].state_dict(), models["gloo"].state_dict())
+    dist.destroy_process_group()
+    return {name: 1000 * statistics.median(seconds[1:]) for name, seconds in turns.items()}
+
+
+def main() -> None:
+    parser = targets.parser(__doc__)
+    parser.add_argument("--ranks", type=targets.positive, nargs="+", default=[2, 4])
+    parser.add_argument("--width", type=targets.positive, default=2048)
+    parser.add_argument("--batch", type=targets.positive, default=8, help="rows for each rank")
+    args = parser.parse_args()
+    figures = {
+        ranks: gangline.run(member, ranks, (args.width, args.batch, args.repeats))[0]
+        for ranks in args.ranks
+    }
+    print(f"{LAYERS * args.width * (args.width + 1):,} parameters, batch {args.batch}")
+    lines = [["ranks", *figures[args.ranks[0]]]]
+    lines += [[str(n), *(f"{ms:.0f} ms" for ms in row.values())] for n, row in figures.items()]
+    print(table(lines, left=1))
+    speedups = [
+        targets.Target(
+            f"{n} ranks: speed-up over Gloo", ms["gloo"] / ms["gangline"], "at least", 1.3
+        )
+        for n, ms in figures.items()
+    ]
+    targets.conclude(speedups, figures, args.json)
+
+
+if __name__ == "__main__":
+    main()

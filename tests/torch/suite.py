@@ -1,0 +1,90 @@
+"""Runs PyTorch's own distributed tests against a backend, on the CPU.
+
+    python -m tests.torch.suite [--backend gloo] [TEST ...]
+
+It prints a line for each test, and fails if one ends otherwise than expected.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import unittest
+from collections import Counter
+
+from tests.support.gang import coordinator
+
+# What the backend does not support, with the error that each test must end in.
+UNSUPPORTED = {
+    f"test_send_recv_any_source{variant}": "cannot receive from any source"
+    for variant in ("", "_autograd_profiler", "_torch_profiler")
+}
+
+# PyTorch skips these by the backend's name, though they hold for any backend.
+UNSKIPPED = []
+
+
+def load(backend):
+    """Returns the suite's class. PyTorch reads its settings as it is imported."""
+    os.environ |= {"BACKEND": backend, "WORLD_SIZE": "3", "OMP_NUM_THREADS": "1"}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TEMP_DIR": tempfile.gettempdir()}
+    import torch._dynamo  # noqa: F401  (optimizers load it, which takes seconds in each process)
+    from torch.testing._internal.common_distributed import DistTestCases
+
+    import gangline.torch  # noqa: F401
+
+    for feature in ("plugin", "ddp", "subgroup"):
+        DistTestCases.backend_feature[feature].add("gangline")
+    from torch.testing._internal.distributed import distributed_test
+
+    class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+        def setUp(self):
+            super().setUp()
+            os.environ["GANGLINE_GROUP"] = self._testMethodName
+            # Without processes every test passes. Forked ones need not import torch again.
+            self._start_processes(multiprocessing.get_context("fork").Process)
+
+    if backend == "gangline":
+        for name in UNSKIPPED:
+            test = getattr(Suite, name)
+            while getattr(test, "__unittest_skip__", False):
+                test = test.__wrapped__
+            setattr(Suite, name, test)
+    return Suite
+
+
+def run(test, unsupported):
+    """Returns the test's outcome, and what there is to say about it."""
+    result = unittest.TestResult()
+    test.run(result)
+    if result.skipped:
+        return "skipped", result.skipped[0][1]
+    trace = "".join(trace for _, trace in result.errors + result.failures)
+    if unsupported and unsupported in trace:
+        return "unsupported", unsupported
+    if unsupported or trace:
+        return "FAILED", f"\n{trace}" if trace else "it is listed as unsupported, but passed"
+    return "passed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--backend", choices=["gangline", "gloo"], default="gangline")
+    parser.add_argument("tests", nargs="*", metavar="TEST", help="by default, all")
+    args = parser.parse_args()
+    suite = load(args.backend)
+    unsupported = UNSUPPORTED if args.backend == "gangline" else {}
+    counts = Counter()
+    with coordinator("--log-level", "error") as server:
+        os.environ["GANGLINE_ADDRESS"] = server.address
+        for name in args.tests or unittest.defaultTestLoader.getTestCaseNames(suite):
+            outcome, remark = run(suite(name), unsupported.get(name))
+            counts[outcome] += 1
+            print(outcome, name, remark, flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))
+    return bool(counts["FAILED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,241 @@
+"""What the calls of torch.distributed do on the backend, beyond PyTorch's own suite."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+
+import gangline
+from tests.support.gang import hear, tell
+
+pytestmark = pytest.mark.slow
+
+
+def test_large_tensors_are_not_copied(job):
+    def member(rank):
+        import tracemalloc
+
+        import torch
+        import torch.distributed as dist
+
+        x, both = torch.full([1 << 20], rank + 1.0), torch.empty(2 << 20)
+        calls = [
+            lambda: dist.all_gather_into_tensor(both, x),
+            lambda: dist.all_reduce(x),
+            lambda: dist.all_reduce(x, async_op=True).wait(),
+            lambda: dist.broadcast(x.add_(rank), 1),
+            lambda: dist.recv(x, 0) if rank else dist.send(x.add_(1), 1),
+        ]
+        tracemalloc.start()  # it sees numpy's allocations, and the profiler sees torch's
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            for call in calls:
+                call()
+            peak = tracemalloc.get_traced_memory()[1]
+        peak += max(event.cpu_memory_usage for event in profile.function_events)
+        assert peak < x.nbytes / 2
+        return x.unique().tolist(), both[:: 1 << 20].tolist()
+
+    assert job(2, member) == [([8], [1, 2])] * 2
+
+
+def test_asynchronous_calls_return_at_once_and_keep_their_order(ranks):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x, parts = torch.tensor([rank + 1.0]), [torch.empty(1), torch.empty(1)]
+        if rank == 1:
+            hear()
+        works = [
+            dist.all_reduce(x, async_op=True),
+            dist.all_gather(parts, x, async_op=True),
+            dist.barrier(async_op=True),
+            dist.all_reduce(x, dist.ReduceOp.PRODUCT, async_op=True),
+        ]
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="timed out"):
+                works[0].wait(timedelta(milliseconds=10))
+            assert not any(work.is_completed() for work in works)
+            tell()
+        dist.all_reduce(x)
+        assert all(work.is_completed() and work.is_success() for work in works)
+        assert works[0].get_future().wait()[0] is x
+        return x.item(), [part.item() for part in parts]
+
+    first, second = ranks(2, member)
+    first.hear()
+    second.tell()
+    assert first.result() == second.result() == (18, [3, 3])
+
+
+def test_a_futures_callback_may_wait_for_a_later_call(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        def again(future):
+            return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+        def chain():
+            return (
+                dist.all_reduce(torch.ones(1), async_op=True).get_future().then(again).then(again)
+            )
+
+        # Rank 0 has its callbacks in place before rank 1 lets the first call end.
+        if rank == 0:
+            future = chain()
+            dist.send(torch.ones(1), 1)
+        else:
+            dist.recv(torch.ones(1), 0)
+            future = chain()
+        return future.wait()[0].item()
+
+    assert job(2, member) == [8, 8]
+
+
+def test_scattering_gathering_and_sparse_calls_on_awkward_tensors(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        out = torch.empty(2, 2, dtype=torch.bfloat16).T
+        dist.reduce_scatter_tensor(out, torch.arange(8.0).view(4, 2).bfloat16(), dist.ReduceOp.AVG)
+        assert out.tolist() == torch.arange(8.0).view(2, 2, 2)[rank].tolist()
+        for sizes in ([2, 2], [1, 3]):
+            out = torch.empty(sizes[rank])
+            dist.reduce_scatter(out, [torch.full([n], n + rank * 1.0) for n in sizes])
+            assert out.tolist() == [2 * sizes[rank] + 1] * sizes[rank]
+        parts = [torch.empty(0), torch.empty(1)]
+        dist.all_gather(parts, torch.full([rank], 7.0, requires_grad=True))
+        assert [part.tolist() for part in parts] == [[], [7]]
+        with torch.inference_mode():
+            out = torch.empty(2, dtype=torch.float8_e5m2)
+            dist.all_gather_into_tensor(
+                out, torch.tensor([rank]).to(out.dtype), async_op=True
+            ).wait()
+            assert out.float().tolist() == [0, 1]
+        sparse = torch.tensor([[1.0, 0], [0, rank]]).to_sparse()
+        dist.all_reduce(sparse, async_op=True).wait()
+        assert sparse.to_dense().tolist() == [[2, 0], [0, 1]]
+
+    job(2, member)
+
+
+def test_functional_collectives_and_device_meshes_work(job):
+    def member(rank):
+        import torch
+        from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
+
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))["inner"]
+        terms = DTensor.from_local(torch.arange(4.0) + rank, mesh, [Partial()])
+        sharded = terms.redistribute(mesh, [Shard(0)])
+        assert torch.equal(sharded.full_tensor(), terms.full_tensor())
+        return sharded.to_local().tolist()
+
+    assert job(4, member) == [[1, 3], [5, 7], [5, 7], [9, 11]]
+
+
+def test_messages_are_matched_by_tag_in_any_order(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        big = 1 << 20
+        if rank == 0:
+            for tag, value in [(1, 10), (2, 20), (1, 11), (3, 30)]:
+                dist.send(torch.full([big], value), 1, tag=tag)
+            dist.recv(torch.empty(0), 1)
+            dist.send(torch.tensor(40), 1, tag=4)
+            return None
+        last = torch.tensor(0)
+        pending = dist.irecv(last, 0, tag=4)  # it must not hold up the ones behind it
+        got = []
+        for tag in (3, 1, 2, 1):
+            x = torch.zeros(big, 2, dtype=torch.int64)[:, 0]
+            dist.recv(x, 0, tag=tag)
+            got += x.unique().tolist()
+        dist.send(torch.empty(0), 0)
+        pending.wait()
+        return [*got, last.item()]
+
+    assert job(2, member)[1] == [30, 10, 20, 11, 40]
+
+
+def test_a_ring_of_large_sends_does_not_deadlock(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        out = torch.empty(4 << 20)
+        send = dist.P2POp(dist.isend, torch.full_like(out, rank), (rank + 1) % 3)
+        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, out, (rank - 1) % 3)]):
+            work.wait()
+        return out.unique().item()
+
+    assert job(3, member) == [2, 0, 1]
+
+
+def test_a_message_that_does_not_fit_is_an_error_and_the_next_arrives(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        if rank == 0:
+            for x in (torch.ones(3), torch.ones(2, dtype=torch.int32), torch.ones(2)):
+                dist.send(x, 1)
+            return None
+        x = torch.zeros(2)
+        for text in ("12 bytes of that dtype", "8 bytes of another dtype"):
+            with pytest.raises(ValueError, match=f"room for 8 bytes of torch.float32.* {text}"):
+                dist.recv(x, 0)
+        dist.recv(x, 0)
+        return x.tolist()
+
+    assert job(2, member)[1] == [1, 1]
+
+
+def test_a_call_refused_on_one_rank_never_lets_the_next_take_its_place(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x = torch.ones(2)
+        if rank == 0:
+            with pytest.raises(ValueError, match="a tensor for each of 2 ranks, not 1"):
+                dist.all_gather([x.clone()], x)
+        with pytest.raises(gangline.CallMismatch) as caught:
+            dist.all_gather([x.clone(), x.clone()], x)
+        assert isinstance(caught.value, RuntimeError)
+
+    job(2, member)
+
+
+def test_the_process_groups_timeout_names_the_late_rank(ranks):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        hasty = dist.new_group(timeout=timedelta(seconds=0.5))
+        if rank == 0:
+            with pytest.raises(gangline.CallTimeout, match="rank 1"):
+                dist.all_reduce(torch.ones(1), group=hasty)
+        dist.barrier()  # the default group lives on
+
+    for member in ranks(2, member):
+        member.result()
+
+
+def test_destroying_finishes_calls_and_leaves_no_thread(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x, parts = torch.ones(1), [torch.empty(1), torch.empty(1)]
+        dist.new_group()
+        dist.irecv(torch.empty(1), 1 - rank)
+        dist.all_reduce(x, async_op=True)
+        dist.all_gather(parts, x, async_op=True)
+        dist.destroy_process_group()
+        return [part.item() for part in parts], threading.active_count()
+
+    assert job(2, member) == [([2, 2], 1)] * 2
