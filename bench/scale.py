@@ -14,6 +14,7 @@ import socket
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -67,9 +68,8 @@ def report(line: str, met: bool) -> bool:
     return met
 
 
-async def measure(size: int, rounds: int, idle: float) -> dict[str, float]:
-    """Median milliseconds at one size. A false alarm is an unexpected message, and raises."""
-    times: dict[str, list[float]] = {"form": [], "barrier": [], "failure": []}
+async def measure(size: int, rounds: int, idle: float, times: dict[str, list[float]]) -> float:
+    """Adds to `times`, and returns KB per member. A false alarm is a stray message, and raises."""
     with coordinator(*QUIET) as (address, process), apart(process.pid):
         server = psutil.Process(process.pid)
         empty = server.memory_info().rss
@@ -86,13 +86,19 @@ async def measure(size: int, rounds: int, idle: float) -> dict[str, float]:
         assert all(member.pulse.acks for member in members)
         for member in members:
             member.close()
-    return {name: statistics.median(values) for name, values in times.items()} | {"KB": memory}
+    return memory
 
 
 async def growth(options: argparse.Namespace) -> bool:
     few, many = options.members // 10, options.members
-    small = await measure(few, 3 * options.rounds, idle=0)
-    large = await measure(many, options.rounds, options.idle)
+    times: dict[int, dict[str, list[float]]] = {few: defaultdict(list), many: defaultdict(list)}
+    for idle in (0, 0, options.idle):  # in turns, since a shared machine's speed drifts
+        await measure(few, 2 * options.rounds, 0, times[few])
+        memory = await measure(many, options.rounds // 3 + 1, idle, times[many])
+    small, large = (
+        {name: statistics.median(values) for name, values in times[size].items()}
+        for size in (few, many)
+    )
     results = [
         report(
             f"{name}: {small[name]:.1f} ms at {few}, {large[name]:.1f} ms at {many}: "
@@ -101,8 +107,8 @@ async def growth(options: argparse.Namespace) -> bool:
         )
         for name in ("form", "barrier", "failure")
     ]
-    line = f"memory: {large['KB']:.1f} KB per member; no false alarm, with {options.idle:g} s idle"
-    return report(line, large["KB"] <= MAX_KB_PER_MEMBER) and all(results)
+    line = f"memory: {memory:.1f} KB per member; no false alarm, with {options.idle:g} s idle"
+    return report(line, memory <= MAX_KB_PER_MEMBER) and all(results)
 
 
 def serve_store(pipe: Connection) -> None:

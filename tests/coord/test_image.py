@@ -31,7 +31,7 @@ def buildah(*arguments):
 def container():
     recipe = ["--format=docker", f"--build-arg=BASE={BASE}", f"--file={ROOT}/docker/Dockerfile"]
     image = buildah("build", "--quiet", *SANDBOX, *recipe, ROOT).split()[-1]
-    container = buildah("from", image)
+    container = buildah("from", *SANDBOX, image)
     yield container
     buildah("rm", container)
     buildah("rmi", image)
@@ -44,7 +44,7 @@ def test_the_image_serves_and_runs_workers_without_root(container):
 
     def start(command, **settings):
         env = [f"--env=GANGLINE_{name.upper()}={value}" for name, value in settings.items()]
-        run = ["buildah", "run", *SANDBOX, *env, container, "--", *command]
+        run = ["buildah", "run", "--isolation=chroot", *env, container, "--", *command]
         return subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def healthy():

@@ -82,7 +82,8 @@ def admit(world: World, group: Group, member: Member, join: Join) -> None:
         terms.claims[join.rank] = member
     member.group, member.join = group, join
     ticket = _ticket(world, group, member, join, spare)
-    if group.generation and not (again or group.job_finished):
+    next_run = again or group.job_finished or (_winding_down(group) and not spare)
+    if group.generation and not next_run:
         forming.stand_by(world, ticket)
     group.job_finished = False
     forming.enqueue(world, group, ticket)
@@ -119,9 +120,13 @@ def _check_room(group: Group, spare: bool) -> None:
     seated = len(generation.seats) if generation else 0
     if seated + len(group.waiting) >= limits.MAX_MEMBERS:
         raise Refusal(f"group {group.name!r} has {limits.MAX_MEMBERS} members, which is the limit")
-    winding_down = generation and (generation.leavers or generation.finished)
-    if seated == group.terms.size and not (spare or winding_down):
+    if seated == group.terms.size and not (spare or _winding_down(group)):
         raise Refusal(forming.is_full(group))
+
+
+def _winding_down(group: Group) -> bool:
+    """Whether its members are on their way out, so that a joiner may wait for the next run."""
+    return bool(group.generation and (group.generation.leavers or group.generation.finished))
 
 
 def _agree(group: Group, terms: Terms, join: Join) -> tuple[int | None, int | None]:

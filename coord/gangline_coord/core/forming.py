@@ -66,6 +66,13 @@ def explain(group: Group) -> str:
     return "; ".join(clauses)
 
 
+def _explain_lately(world: World, group: Group) -> str:
+    """Joiners that time out together share one account, made before the first of them went."""
+    if group.explanation is None or world.now - group.explanation[0] > 1:
+        group.explanation = world.now, explain(group)
+    return group.explanation[1]
+
+
 def _missing(group: Group, count: int) -> str:
     size, claims = group.terms.size, group.terms.claims
     if size is None or not claims or any(t.join.rank is None for t in group.ready.values()):
@@ -91,6 +98,7 @@ def make_ready(world: World, group: Group, ticket: Ticket) -> None:
     if ticket.previous_rank is not None:
         group.returning.add(ticket.member)
     group.last_arrival = world.now
+    group.explanation = None
     consider(world, group)
 
 
@@ -153,12 +161,13 @@ def _time_out(world: World, group: Group, ticket: Ticket) -> None:
         if not ticket.member.ticket or ticket.spare:
             return
     waited = wording.seconds(ticket.join.timeout)
-    refuse(world, group, ticket, f"no place in group {group.name!r} in {waited}: {explain(group)}")
+    why = f"no place in group {group.name!r} in {waited}: {_explain_lately(world, group)}"
+    refuse(world, group, ticket, why)
 
 
 def _remind(world: World, group: Group, ticket: Ticket) -> None:
     if not (group.generation and ticket.spare):
-        text = f"waiting to join group {group.name!r}: {explain(group)}"
+        text = f"waiting to join group {group.name!r}: {_explain_lately(world, group)}"
         world.send([ticket.member.id], Waiting(text))
     ticket.reminder_timer = world.at(world.now + REMINDER, partial(_remind, world, group, ticket))
 
@@ -206,7 +215,7 @@ def _form(world: World, group: Group) -> None:
     group.next_number = generation.number + 1
     group.last_size = size
     group.reconnecting = False
-    group.last_refusal = None
+    group.last_refusal = group.explanation = None
     for leftovers in (group.awaited, group.returning, group.survivors, group.departed):
         leftovers.clear()
     for ticket in list(group.waiting.values()):

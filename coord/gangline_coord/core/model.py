@@ -178,6 +178,7 @@ class Group:
     job_finished: bool = False
     departed: set[Process] = field(default_factory=set)  # left the last generation in good order
     last_refusal: str | None = None
+    explanation: tuple[float, str] | None = None  # why it has not formed, and when that was so
     history: deque[Record] = field(default_factory=lambda: deque(maxlen=HISTORY))
     forget_timer: Timer = NO_TIMER
 

@@ -124,6 +124,14 @@ def test_a_program_may_join_again_while_its_peers_are_still_closing(s, job):
     assert not new[0].formed.resumed
 
 
+def test_a_new_run_may_start_while_the_last_is_still_closing(s):
+    a, b = s.form(2)
+    a.leave()
+    early = s.join(size=2)
+    b.leave()
+    assert ranks([early, s.join(size=2)]) == [0, 1]
+
+
 def test_groups_are_limited_and_unused_ones_make_room(s, monkeypatch):
     monkeypatch.setattr(limits, "MAX_GROUPS", 2)
     first, _ = (s.form(1, group=name)[0] for name in "ab")

@@ -50,13 +50,14 @@ def test_a_spare_that_starts_early_does_not_take_a_members_place(s, elastic):
 
 
 def test_a_timeout_says_who_came_and_what_is_missing(s):
-    first, _ = (s.join(size=4, rank=rank, timeout=2) for rank in (0, 2))
+    first, second = (s.join(size=4, rank=rank, timeout=2) for rank in (0, 2))
     s.join(size=5)
     s.wait(2.1)
     message = first.take(m.Refused).message
     assert "2 of 4 members joined (pid 100 on a and pid 101 on a)" in message
     assert "missing: rank 1 and rank 3" in message
     assert "size=5" in message
+    assert second.take(m.Refused).message == message
 
 
 def test_a_long_join_is_told_whom_it_waits_for_and_a_spare_is_not(s):
