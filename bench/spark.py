@@ -49,9 +49,10 @@ def main() -> None:
 def barriers(context: SparkContext, repeats: int) -> dict[str, float]:
     def task(_: object) -> Iterator[dict[str, float]]:
         with gangline.spark.join() as group:
-            sparks = median_seconds(BarrierTaskContext.get().barrier, repeats)
-            ours = median_seconds(group.barrier, 200 * repeats)
-        yield {"Spark": sparks, "Gangline": ours}
+            sparks = seconds_of(BarrierTaskContext.get().barrier, 2 * repeats)
+            ours = seconds_of(group.barrier, 200 * repeats)
+        # Means, since Spark's has two speeds: a task that is not released at once sleeps for 1 s.
+        yield {"Spark": statistics.mean(sparks), "Gangline": statistics.mean(ours)}
 
     return context.parallelize([], TASKS).barrier().mapPartitions(task).collect()[0]
 
@@ -63,7 +64,7 @@ def iterations(context: SparkContext, rows: int, repeats: int) -> dict[str, floa
         def step() -> None:
             weights[:] -= total(weights) / (rows * TASKS)
 
-        return median_seconds(step, ITERATIONS * repeats), weights
+        return statistics.median(seconds_of(step, ITERATIONS * repeats)), weights
 
     def by_all_reduce(group: gangline.Group) -> tuple[float, np.ndarray]:
         block = make_block(rows, group.rank)
@@ -91,14 +92,14 @@ def gradient(block: Block, weights: np.ndarray) -> np.ndarray:
     return x.T @ (1 / (1 + np.exp(-(x @ weights))) - y)
 
 
-def median_seconds(call: Callable[[], object], count: int) -> float:
+def seconds_of(call: Callable[[], object], count: int) -> list[float]:
     call()  # warms caches, and lines the tasks up
     seconds = []
     for _ in range(count):
         began = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+    return seconds
 
 
 if __name__ == "__main__":
