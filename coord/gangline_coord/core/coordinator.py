@@ -246,9 +246,9 @@ def _live_seat(member: Member, generation_id: int) -> Seat | None:
 def _fetch(seat: Seat, fetch: Fetch) -> Roster | Contacts:
     """Every member gets the same object, so that the server need encode it only once."""
     generation = seat.generation
-    tasks = (seat.task for seat in generation.seats)
+    tasks = generation.tasks
     if fetch.what == "roster":
-        generation.roster = generation.roster or Roster(generation.id, list(tasks))
+        generation.roster = generation.roster or Roster(generation.id, tasks)
         return generation.roster
     if generation.contacts is None:
         generation.contacts = Contacts(generation.id, [task.contact for task in tasks])

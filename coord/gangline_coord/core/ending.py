@@ -1,5 +1,7 @@
 """How a generation ends: by one verdict for all, or by every member leaving in good order."""
 
+from functools import partial
+
 from ..protocol.messages import WORLD, Ended, Reason
 from . import admission, forming, wording
 from .model import Generation, Record, Seat, process
@@ -115,6 +117,7 @@ def _retire(
     for barrier in generation.barriers.values():
         world.cancel(barrier.deadline_timer, barrier.reminder_timer)
     generation.barriers.clear()
+    world.at(world.now, partial(_dismantle, generation))  # once this event has no more use for it
     for ticket in group.waiting.values():
         if ticket.spare:
             forming.start_deadline(world, group, ticket)
@@ -133,3 +136,11 @@ def _retire(
     )
     group.history.append(record)
     world.note(reason, group.name, f"generation {generation.number} ended: {message}")
+
+
+def _dismantle(generation: Generation) -> None:
+    """Breaks its reference cycles, since the server seldom runs the garbage collector."""
+    for leaver in generation.leavers:
+        leaver.member.seat = None
+    for seats in (generation.seats, generation.leavers, generation.leaders, generation.first_out):
+        seats.clear()

@@ -204,6 +204,7 @@ def _form(world: World, group: Group) -> None:
         number=max(group.next_number, *(ticket.least_number for ticket in tickets)),
         formed=world.now,
         beat=min(max(0.2, size / 1000), max(t.member.liveness for t in tickets) / 4),
+        tasks=[ticket.join.task for ticket in tickets],
     )
     for rank, ticket in enumerate(tickets):
         dequeue(world, group, ticket)

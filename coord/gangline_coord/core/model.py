@@ -106,6 +106,7 @@ class Generation:
     number: int
     formed: float
     beat: float
+    tasks: list[Task]  # by rank; unlike the seats, they are kept after it ends
     seats: list[Seat] = field(default_factory=list)
     live: bool = True
     finished: bool = False  # has passed the job's final barrier

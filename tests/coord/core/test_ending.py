@@ -1,6 +1,9 @@
+import gc
+
 import pytest
 
 from gangline_coord.core.coordinator import LINGER, PULSE_GRACE
+from gangline_coord.core.model import Generation
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import cause, quiet, verdict
 
@@ -85,3 +88,21 @@ def test_a_last_call_that_stalls_on_a_leaver_ends_after_liveness(s):
     a.leave({0: 5})
     s.wait(1.2)
     assert cause([b]) == ("left", 0)
+
+
+def test_ended_generations_are_freed_without_the_garbage_collector(s):
+    gc.collect()
+    gc.disable()
+    try:
+        elder = s.join(size=2)
+        for round_ in range(20):
+            other = s.join(size=2)
+            other.at(1, "done")
+            other.leave() if round_ % 2 else other.die()
+            elder.join()
+            s.wait(0.1)
+        group = s.core.groups["g"]
+        kept = [o for o in gc.get_objects() if isinstance(o, Generation) and o.group is group]
+        assert len(group.history) == 20 and len(kept) == 1
+    finally:
+        gc.enable()
