@@ -95,6 +95,7 @@ def test_a_second_ctrl_c_cuts_the_grace_period_short(launch):
     run.ends_with(130)
 
 
+@pytest.mark.timeout(180)
 def test_each_of_20_restarts_sees_only_its_own_generation(launch, write):
     write(
         "task.py",
@@ -109,7 +110,10 @@ def test_each_of_20_restarts_sees_only_its_own_generation(launch, write):
             group.barrier()
         """,
     )
-    run = launch("-n 2 --max-restarts 20 --max-backoff 0", "task.py").ends_with(0)
+    run = launch("-n 2 --max-restarts 20 --max-backoff 0", "task.py")
+    for restart in range(1, 21):
+        run.expect(f"restart {restart} of 20")
+    run.ends_with(0)
     assert re.findall(r"^\[0\] (.*)", run.out, re.M) == [f"{k} {k} {2 * k}" for k in range(21)]
     causes = re.findall(r"attempt (\d+), at .* s: rank (\d)", run.err)
     assert causes == [(str(k), str(k % 2)) for k in range(20)]

@@ -4,6 +4,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 WORKER = Path(__file__).with_name("worker.py")
 
 
@@ -33,6 +35,7 @@ def test_a_spare_steps_in_and_an_idle_spare_is_no_failure(launch, tmp_path):
     assert "1 failure in this job" in run.err
 
 
+@pytest.mark.slow
 def test_a_spare_that_ends_with_group_finished_is_a_success(launch, write):
     write(
         "task.py",
@@ -54,6 +57,7 @@ def test_a_spare_that_ends_with_group_finished_is_a_success(launch, write):
     assert "gangline: " not in run.err
 
 
+@pytest.mark.slow
 def test_a_frozen_member_is_killed_and_replaced(launch, monkeypatch, tmp_path):
     monkeypatch.setenv("GANGLINE_LIVENESS", "2")
     run = launch("-n 2 --min-size 1", WORKER)

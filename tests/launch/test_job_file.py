@@ -104,6 +104,7 @@ def test_the_chief_s_status_ends_workers_and_a_server_that_never_exit(
     assert_gone(processes)
 
 
+@pytest.mark.slow
 def test_the_example_job_survives_its_worker_s_crash(launch, tmp_path):
     shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
     run = launch("--job job.toml").ends_with(0)

@@ -66,6 +66,7 @@ def test_every_launcher_ends_when_the_coordinator_dies_for_good(machines, launch
         )
 
 
+@pytest.mark.slow
 def test_launchers_that_bring_too_many_tasks_are_refused(machines):
     _, launchers = machines([2, 2], "", *SLEEP, size=3)
     for launcher in launchers:

@@ -37,7 +37,7 @@ MAX_BACKOFF = 5.0
 _FIRST_BACKOFF = 0.1
 _STABLE_RUN = 60.0  # seconds; a failure after so long is no crash loop
 _LAST_WORDS = 1.0  # seconds for the task at fault to print its error and choose its exit status
-_HEAD_START = 0.5  # seconds for members over spares, which could else form the group alone
+_HEAD_START = 5.0  # the longest that spares let the members go first, lest they take their places
 _REMEMBERED = 1000  # failures; a role may restart for ever
 
 Response = Literal["replace", "carry on", "restart", "fail"]

@@ -187,6 +187,16 @@ class Supervisor:
         for child in self._owners(view.frozen):
             self._announce(f"killing {child.task}: it has stopped responding")
             child.process.kill()
+        if members:
+            self._start_spares(attempt)
+
+    def _start_spares(self, attempt: int) -> None:
+        """Ends the members' head start, now that they have their places."""
+        for timer in list(self._delayed.values()):
+            [start] = timer.argument
+            if start.attempt == attempt and start.task.rank is None and not start.replacement:
+                self._timers.cancel(timer)
+                self._start(start)
 
     def _positions(self, children: Iterable[Child]) -> list[int]:
         return [self._job.tasks.index(child.task) for child in children]
