@@ -21,6 +21,7 @@ cupy = require()
 runtime = cupy.cuda.runtime
 
 _PORTABLE = 1  # cudaHostAllocPortable: pinned for every device
+_NOT_READY = 600  # cudaErrorNotReady
 
 
 def view_on_gpu(objects: Sequence[Any]) -> tuple[Space, list[Array]]:
@@ -63,7 +64,7 @@ class CupyGpu:
 
     def caller_mark(self) -> Event:
         with cupy.cuda.Device(self._device):
-            return _mark(self._caller.cuda_stream if self._torch else self._caller.ptr)
+            return _Mark(self._caller.cuda_stream if self._torch else self._caller.ptr)
 
     @contextmanager
     def activate(self, lane: Lane) -> Iterator[None]:
@@ -77,10 +78,10 @@ class CupyGpu:
                 yield
 
     def work_mark(self) -> Event:
-        return _mark(self._work.ptr)
+        return _Mark(self._work.ptr)
 
     def upload_mark(self) -> Event:
-        return _mark(self._up.ptr)
+        return _Mark(self._up.ptr)
 
     def pinned(self, size: int) -> Pinned:
         memory: Pinned = cupy.cuda.PinnedMemory(size, _PORTABLE)
@@ -124,8 +125,18 @@ class CupyGpu:
         return peers if peers.device == self._device else None
 
 
-def _mark(stream: int) -> Event:
-    event = cupy.cuda.Event(disable_timing=True)
-    runtime.eventRecord(event.ptr, stream)
-    marked: Event = event
-    return marked
+class _Mark:
+    def __init__(self, stream: int) -> None:
+        self._event = cupy.cuda.Event(disable_timing=True)
+        runtime.eventRecord(self._event.ptr, stream)
+
+    @property
+    def done(self) -> bool:
+        # cupy's own `done` stays False for ever after a CUDA error.
+        if runtime.eventQuery(self._event.ptr) == _NOT_READY:
+            return False
+        self.synchronize()
+        return True
+
+    def synchronize(self) -> None:
+        self._event.synchronize()

@@ -49,7 +49,7 @@ class IpcPeers:
         self._cupy = cupy
         self._runtime = cupy.cuda.runtime
         self._engine, self._seat, self._size = lane.engine, lane.seat, lane.size
-        self._stream = stream
+        self._stream = stream  # the current one during a call
         self._staging: Any = None
         self._buffers: Any = None  # on the GPU, the address of each member's
 
@@ -109,7 +109,7 @@ class IpcPeers:
             first, last = (vectors * seat // self._size for seat in (self._seat, self._seat + 1))
             blocks = (last - first) // _THREADS + 1
             arguments = (self._buffers, *map(np.int32, (self._size, first, last)))
-            kernel((blocks,), (_THREADS,), arguments, stream=self._stream)
+            kernel((blocks,), (_THREADS,), arguments)
             self._meet()
             for _, target, offset, length in part:
                 self._copy(target, staging + offset, length)
