@@ -28,7 +28,7 @@ class Session(ABC):
         atexit.register(self._at_exit)
 
     def join(self) -> Future[Membership]:
-        """Gives up the current generation, if there is one, and asks for a place in the next generation."""
+        """Gives up the current generation, if there is one, and asks for a place in the next."""
         if self._closed or os.getpid() != self._pid:
             raise JoinError("this member has closed; call gangline.join() to make a new one")
         if previous := self.membership:

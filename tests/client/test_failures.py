@@ -121,19 +121,20 @@ def test_a_member_that_is_late_or_holds_the_gil_is_no_failure(gang):
     [
         lambda group: group.barrier(timeout=0.2),
         lambda group: group.all_reduce(np.ones(3), timeout=0.2),
-        lambda group: group.recv(np.ones(3), 1, timeout=0.2),
+        lambda group: group.recv(np.ones(3), 0, timeout=0.2),
         lambda group: (group.all_reduce_async(np.ones(3)), group.barrier(timeout=0.2)),
     ],
     ids=["barrier", "all_reduce", "recv", "behind another call"],
 )
 def test_a_timeout_names_the_latecomer_and_reaches_it_too(gang, call):
     def member(group):
-        if group.rank == 1:
+        if group.rank == 0:
             hear()
-        call(group) if group.rank != 1 else group.barrier()
+            group.barrier()
+        call(group)
 
-    a, late, c = gang.start(3, member)
-    error = verdict([a, c], "timeout", 1)
+    late, *others = gang.start(3, member)
+    error = verdict(others, "timeout", 0)
     assert isinstance(error, CallTimeout) and f"pid {late.pid}" in str(error)
     late.tell()
     assert str(late.outcome()) == str(error)
