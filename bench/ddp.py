@@ -2,7 +2,7 @@
 
 The model is six square layers, and a step is forward, backward and SGD, with DDP's own defaults and
 one thread a rank. The backends take turns in the same processes; a figure is the median turn's
-median step on rank 0. "no traffic" is DDP with a hook that sends nothing, which no backend can beat.
+median step on rank 0. "no traffic" is DDP with a hook that sends nothing.
 
     python -m bench.ddp
 """

@@ -202,15 +202,14 @@ class _AfterIteration:
 
 
 def _with_value(result: Any, value: float) -> Any:
-    if type(result) is tuple:  # as in older releases
-        return (*result[:2], value, *result[3:])
-    return result._replace(metric_value=value)
+    fields = (*result[:2], value, *result[3:])
+    return fields if type(result) is tuple else type(result)(*fields)  # plain in older releases
 
 
 def _bytes_at(address: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
     if not size:  # the address may be null
         return np.empty(0, np.uint8)
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    return np.asarray((ctypes.c_uint8 * size).from_address(address))
 
 
 def _check_length(got: int, expected: int) -> None:

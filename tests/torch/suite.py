@@ -8,6 +8,7 @@ It prints a line for each test, and fails if one ends otherwise than expected.
 import argparse
 import multiprocessing
 import os
+import re
 import sys
 import tempfile
 import unittest
@@ -20,9 +21,10 @@ UNSUPPORTED = {
     f"test_send_recv_any_source{variant}": "cannot receive from any source"
     for variant in ("", "_autograd_profiler", "_torch_profiler")
 }
-
-# PyTorch skips these by the backend's name, though they hold for any backend.
-UNSKIPPED = []
+# PyTorch skips many tests that hold for any backend, unless it is named Gloo or MPI. They run here,
+# but for those of a call that PyTorch itself refuses to make on another backend.
+BY_NAME = re.compile(r"gloo|only mpi", re.I)
+GLOO_ONLY = "test_monitored_barrier"
 
 
 def load(backend):
@@ -45,21 +47,24 @@ def load(backend):
             # Without processes every test passes. Forked ones need not import torch again.
             self._start_processes(multiprocessing.get_context("fork").Process)
 
-    if backend == "gangline":
-        for name in UNSKIPPED:
-            test = getattr(Suite, name)
-            while getattr(test, "__unittest_skip__", False):
-                test = test.__wrapped__
-            setattr(Suite, name, test)
+    for name in unittest.defaultTestLoader.getTestCaseNames(Suite):
+        test = getattr(Suite, name)
+        by_name = BY_NAME.search(getattr(test, "__unittest_skip_why__", ""))
+        if by_name and backend == "gangline" and not name.startswith(GLOO_ONLY):
+            test.__unittest_skip__ = False
     return Suite
 
 
-def run(test, unsupported):
+def run(suite, name, unsupported, ranks=3):
     """Returns the test's outcome, and what there is to say about it."""
     result = unittest.TestResult()
-    test.run(result)
+    os.environ["WORLD_SIZE"] = str(ranks)
+    suite(name).run(result)
     if result.skipped:
-        return "skipped", result.skipped[0][1]
+        reason = result.skipped[0][1]
+        if "small world size" in reason and ranks < 8:  # as the tests of subgroups need
+            return run(suite, name, unsupported, 8)
+        return "skipped", reason
     trace = "".join(trace for _, trace in result.errors + result.failures)
     if unsupported and unsupported in trace:
         return "unsupported", unsupported
@@ -79,7 +84,7 @@ def main():
     with coordinator("--log-level", "error") as server:
         os.environ["GANGLINE_ADDRESS"] = server.address
         for name in args.tests or unittest.defaultTestLoader.getTestCaseNames(suite):
-            outcome, remark = run(suite(name), unsupported.get(name))
+            outcome, remark = run(suite, name, unsupported.get(name))
             counts[outcome] += 1
             print(outcome, name, remark, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))

@@ -210,7 +210,7 @@ def test_a_call_refused_on_one_rank_never_lets_the_next_take_its_place(job):
     job(2, member)
 
 
-def test_the_process_groups_timeout_names_the_late_rank(ranks):
+def test_the_process_groups_timeout_names_the_late_rank(job):
     def member(rank):
         import torch
         import torch.distributed as dist
@@ -221,8 +221,7 @@ def test_the_process_groups_timeout_names_the_late_rank(ranks):
                 dist.all_reduce(torch.ones(1), group=hasty)
         dist.barrier()  # the default group lives on
 
-    for member in ranks(2, member):
-        member.result()
+    job(2, member)
 
 
 def test_destroying_finishes_calls_and_leaves_no_thread(job):
