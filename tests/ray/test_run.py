@@ -67,14 +67,18 @@ def test_the_first_traceback_reaches_the_driver_and_idle_tasks_are_stopped(ray, 
 
 
 def test_a_killed_task_is_named(ray):
-    def die(group):
-        if group.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
-        group.barrier()
+    with pytest.raises(gangline.GroupAborted, match="Ray lost rank 0") as caught:
+        gangline.ray.run(lambda group: os.kill(os.getpid(), signal.SIGKILL), 1)
+    assert (caught.value.rank, caught.value.reason) == (0, "died")
+    assert "actor died" in caught.value.detail
 
-    with pytest.raises(gangline.GroupAborted) as caught:
-        gangline.ray.run(die, 2)
-    assert (caught.value.rank, caught.value.reason) == (1, "died")
+
+def test_a_remote_function_can_run_a_gang(ray):
+    @ray.remote
+    def driver():
+        return gangline.ray.run(lambda group: group.size, 1, resources={"memory": 10**6})
+
+    assert ray.get(driver.remote()) == [1]
 
 
 def test_a_busy_cluster_is_waited_for(ray):

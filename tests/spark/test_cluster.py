@@ -20,7 +20,7 @@ def test_each_task_has_the_gpu_that_spark_gave_it():
     def report(group):
         return group.rank, group.devices, group.all_reduce(np.array([group.rank])).item()
 
-    ranks, devices, sums = zip(*gangline.spark.run(report, 4, slot_timeout=200), strict=True)
+    ranks, devices, sums = zip(*gangline.spark.run(report, 4, slot_timeout=120), strict=True)
     assert (ranks, sums) == ((0, 1, 2, 3), (6, 6, 6, 6))
     assert sorted(devices, key=str) == 2 * [{"gpu": ["5"]}] + 2 * [{"gpu": ["7"]}]
 
