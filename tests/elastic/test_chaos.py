@@ -47,7 +47,7 @@ def test_the_chaos_run_notices_a_step_that_was_not_rolled_back(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(180)
+@pytest.mark.timeout(400)
 def test_the_recovery_benchmark_and_the_run_without_faults_work():
     assert "SIGSTOP: worst" in run_module("bench.recovery", "--repeats", "1")
     assert "No alarm in 1 s" in run_module("bench.chaos_calm", "--seconds", "1")

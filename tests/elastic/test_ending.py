@@ -11,6 +11,7 @@ import pytest
 import gangline
 from gangline.elastic import State, run
 from tests.elastic.puppets import do, entries, finish, kill, order, step
+from tests.support.gang import reserved_port
 
 
 def fail(group, state):
@@ -63,6 +64,15 @@ def test_a_timeout_that_repeats_is_raised_on_all(job):
     job.gang.await_state("rejoining", a)
     order([b], step)
     assert [(type(e := m.outcome()), e.rank) for m in (a, b)] == [(gangline.CallTimeout, 1)] * 2
+
+
+def test_a_broken_link_is_retried_for_join_timeout_whatever_max_retries_is(job):
+    with reserved_port() as port:
+        job.settings = {"address": job.gang.address, "group": job.name, "size": 2}
+        job.settings |= {"transport": "tcp", "advertise": f"127.0.0.1:{port}"}
+        members = [job.add(max_retries=0, join_timeout=2) for _ in range(2)]
+        errors = [member.outcome() for member in members]
+    assert [(error.reason, error.generation > 0) for error in errors] == [("link", True)] * 2
 
 
 @pytest.mark.parametrize(("stride", "calls"), [(1, 10), (0, 4)])

@@ -12,6 +12,7 @@ the newest. A member that misses a generation no longer holds anything.
 """
 
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar, Unpack
 
@@ -54,9 +55,12 @@ class _Streak(msgspec.Struct, frozen=True):
     """Failures in a row that left the snapshot the same, and the last of them."""
 
     checksum: int
-    length: int
-    message: str
-    error: dict[str, Any]
+    length: int = 0
+    outage: float = 0.0  # seconds lost to broken links, after the first
+    links: int = 0  # how many of the failures were those
+    spent: bool = False  # whether the last failure was one too many
+    message: str = ""
+    error: dict[str, Any] = {}
 
 
 class _Offer(msgspec.Struct, frozen=True):
@@ -64,7 +68,6 @@ class _Offer(msgspec.Struct, frozen=True):
     streak: _Streak | None
     size: int | None
     grow: bool
-    max_retries: int
 
 
 def run(
@@ -79,10 +82,10 @@ def run(
     """Calls `train(group, state)` in each generation, until it has returned on every member.
 
     Returns what it returned. Takes the settings of `join`. With `grow`, members that wait are
-    admitted at the next commit; otherwise, only when a generation fails. A mismatch, timeout, abort
-    or broken link is retried `max_retries` times from one state, and then raised on every member.
-    This member's own exception is never retried. If the job ends without this member, it raises a
-    `GroupFinished` which, uncaught, ends the process with status 0.
+    admitted at the next commit, and otherwise when a generation fails. From one state, a mismatch,
+    timeout or abort is retried `max_retries` times, and a broken link for `join_timeout`; then it
+    is raised on every member. This member's own exception is never retried. If the job ends without
+    this member, it raises a `GroupFinished` which, uncaught, ends the process with status 0.
     """
     if not callable(train) or not isinstance(state, State):
         given = f"{type(train).__name__} and {type(state).__name__}"
@@ -148,6 +151,7 @@ class _Member(Generic[T]):
     def _take_part(self, group: Group) -> bool:
         """Returns whether this generation finished the job."""
         self._results.clear()
+        began = time.monotonic()
         try:
             fatal = self._adopt(group)
             if fatal is None:
@@ -161,7 +165,7 @@ class _Member(Generic[T]):
             verdict = group._membership.error()
             if (verdict.reason, verdict.rank) == ("raised", group.rank):
                 raise
-            self._failed(verdict)
+            self._failed(verdict, time.monotonic() - began)
             return False
         if fatal:
             raise fatal
@@ -177,7 +181,7 @@ class _Member(Generic[T]):
         ):
             self._stamp = None
         size = self._session.settings.size
-        mine = _Offer(self._stamp, self._streak, size, self._grow, self._max_retries)
+        mine = _Offer(self._stamp, self._streak, size, self._grow)
         offers = msgspec.convert(group.exchange(msgspec.to_builtins(mine)), list[_Offer])
 
         stamps = [offer.stamp for offer in offers]
@@ -189,7 +193,7 @@ class _Member(Generic[T]):
             ) from self._failure
         root = stamps.index(max(filter(None, stamps)))
         streak = self._streak = offers[root].streak
-        if streak and streak.length > offers[root].max_retries:
+        if streak and streak.spent:
             error = aborted(streak.message, **streak.error)
             error.add_note(f"elastic.run gave up: it failed {streak.length} times from one state")
             return error
@@ -211,17 +215,24 @@ class _Member(Generic[T]):
                 message = "more members were waiting to join"
                 raise _Resize(message, generation=group.generation, rank=None, reason="resize")
 
-    def _failed(self, error: GroupAborted) -> None:
+    def _failed(self, error: GroupAborted, lasted: float) -> None:
         self._failure = error
-        message = error.args[0]
         level = logging.INFO if error.reason == "resize" else logging.WARNING
-        _log.log(level, "generation %d has ended: %s", error.generation, message)
-        if error.reason in _MAY_RECUR:
-            checksum, streak = self._state._snapshot.checksum(), self._streak
-            length = streak.length + 1 if streak and streak.checksum == checksum else 1
-            self._streak = _Streak(checksum, length, message, vars(error))
-            if length > self._max_retries + 2:  # the members cannot even agree to give up
-                raise error
+        _log.log(level, "generation %d has ended: %s", error.generation, error.args[0])
+        if error.reason not in _MAY_RECUR:
+            return
+        checksum, streak = self._state._snapshot.checksum(), self._streak
+        if streak is None or streak.checksum != checksum:
+            streak = _Streak(checksum)
+        streak = replace(streak, length=streak.length + 1, message=error.args[0], error=vars(error))
+        if error.reason == "link":  # a network may heal, so it gets as long as a lost member does
+            outage = streak.outage + lasted if streak.links else 0.0
+            streak = replace(streak, outage=outage, links=streak.links + 1)
+        excess = streak.length - streak.links - self._max_retries
+        if excess > 2:  # the members cannot even agree to give up
+            raise error
+        spent = excess > 0 or streak.outage > self._session.settings.join_timeout
+        self._streak = replace(streak, spent=spent)
 
 
 class _Resize(GroupAborted):
