@@ -6,7 +6,6 @@ after each change and at the end. The seed fixes the choice of faults, though no
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import random
 import signal
@@ -29,12 +28,13 @@ from gangline._bench.report import table
 LIVENESS = 0.5
 LONG_CUT = 5.0  # seconds; longer than a member waits for a silent coordinator
 MOST_PROCESSES = 6
-FLAT = 2.0  # MiB that a process may grow by
+FLAT = 1.0  # MiB of private memory that a process may grow by
 ENOUGH_SAMPLES = 40  # to judge that
 
 
 class Usage(NamedTuple):
-    mebibytes: float
+    private: float  # MiB
+    shared: float  # libraries, and the segments of the links that it has at the moment
     descriptors: float
     threads: float
 
@@ -77,18 +77,17 @@ class Tormentor:
     def strike(self, count: int) -> None:
         self.targets = self.random.sample(self.gang.seated(), k=len(self.gang.seated()))
         self.lasts = self.random.uniform(0.2, 2.5) * LIVENESS
-        with contextlib.ExitStack() as lasting:
-            undoings = []
-            for _ in range(count):
-                self.gang.watch(self.random.uniform(0, 0.03))
-                self.deck = self.deck or self.random.sample(self.kinds, k=len(self.kinds))
-                fault = self.deck.pop()
-                self.gang.note(f"FAULT {fault.__name__}")
-                self.tally.faults[fault.__name__] += 1
-                undoings.append(fault())
-            for undo in filter(None, undoings):
-                lasting.callback(undo)
-            self.gang.watch(self.lasts if any(undoings) else self.random.uniform(0, 0.1))
+        undoings = []
+        for _ in range(count):
+            self.gang.watch(self.random.uniform(0, 0.03))
+            self.deck = self.deck or self.random.sample(self.kinds, k=len(self.kinds))
+            fault = self.deck.pop()
+            self.gang.note(f"FAULT {fault.__name__}")
+            self.tally.faults[fault.__name__] += 1
+            undoings.append(fault())
+        self.gang.watch(self.lasts if any(undoings) else self.random.uniform(0, 0.1))
+        for undo in filter(None, undoings):
+            undo()
 
     def recover(self) -> None:
         """Replaces the dead, and waits until four members work together again."""
@@ -151,7 +150,9 @@ class Tormentor:
 
 def usage_of(pid: int) -> Usage:
     process = psutil.Process(pid)
-    return Usage(process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
+    memory = process.memory_info()
+    private, shared = (memory.rss - memory.shared) / 2**20, memory.shared / 2**20
+    return Usage(private, shared, process.num_fds(), process.num_threads())
 
 
 def torment(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
@@ -164,7 +165,7 @@ def torment(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
 
 def judge_growth(tallies: list[Tally]) -> list[targets.Target]:
     """Compares the second quarter of each long-lived process's life with the last."""
-    lines, growth = [["process", "MiB", "descriptors", "threads"]], []
+    lines, growth = [["process", "private MiB", "shared MiB", "descriptors", "threads"]], []
     for index, tally in enumerate(tallies):
         for name, samples in tally.usage.items():
             if len(samples) < ENOUGH_SAMPLES:
@@ -176,7 +177,7 @@ def judge_growth(tallies: list[Tally]) -> list[targets.Target]:
             )
             changes = (f"{a:.4g} -> {b:.4g}" for a, b in zip(early, late, strict=True))
             lines.append([f"gang {index}'s {name}", *changes])
-            growth.append(late.mebibytes - early.mebibytes)
+            growth.append(late.private - early.private)
     if not growth:
         print("The run was too short to judge memory.")
         return []
