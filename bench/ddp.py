@@ -7,6 +7,7 @@ median step on rank 0. "no traffic" is DDP with a hook that sends nothing.
     python -m bench.ddp
 """
 
+import argparse
 import copy
 import os
 import statistics
@@ -21,7 +22,7 @@ LAYERS = 6
 STEPS = 5  # in each turn
 
 
-def member(group: gangline.Group, width: int, batch: int, repeats: int) -> dict[str, float]:
+def member(group: gangline.Group, args: argparse.Namespace) -> dict[str, float]:
     import torch
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
@@ -32,6 +33,7 @@ def member(group: gangline.Group, width: int, batch: int, repeats: int) -> dict[
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     torch.manual_seed(group.rank)
+    width, batch = args.width, args.batch
     layers = [(torch.nn.Linear(width, width), torch.nn.Tanh()) for _ in range(LAYERS)]
     network = torch.nn.Sequential(*(module for layer in layers for module in layer))
     x, y = torch.randn(2, batch, width)
@@ -49,15 +51,17 @@ def member(group: gangline.Group, width: int, batch: int, repeats: int) -> dict[
 
         return step
 
+    groups = {"gangline": dist.new_group(backend="gangline"), "gloo": None, "no traffic": None}
     models = {
-        name: torch.nn.parallel.DistributedDataParallel(copy.deepcopy(network), process_group=on)
-        for name, on in {"gangline": dist.new_group(backend="gangline"), "gloo": None}.items()
+        name: torch.nn.parallel.DistributedDataParallel(
+            copy.deepcopy(network), process_group=on, gradient_as_bucket_view=args.bucket_view
+        )
+        for name, on in groups.items()
     }
-    models["no traffic"] = torch.nn.parallel.DistributedDataParallel(network)
     models["no traffic"].register_comm_hook(None, noop_hook)
     steps = {name: stepper(model) for name, model in models.items()}
     turns: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(1 + repeats):  # the first turn warms up, and lets DDP settle its buckets
+    for _ in range(1 + args.repeats):  # the first turn warms up, and lets DDP settle its buckets
         for name, step in steps.items():
             turns[name].append(statistics.median(step() for _ in range(STEPS)))
     torch.testing.assert_close(models["gangline"].state_dict(), models["gloo"].state_dict())
@@ -70,11 +74,9 @@ def main() -> None:
     parser.add_argument("--ranks", type=targets.positive, nargs="+", default=[2, 4])
     parser.add_argument("--width", type=targets.positive, default=2048)
     parser.add_argument("--batch", type=targets.positive, default=8, help="rows for each rank")
+    parser.add_argument("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
     args = parser.parse_args()
-    figures = {
-        ranks: gangline.run(member, ranks, (args.width, args.batch, args.repeats))[0]
-        for ranks in args.ranks
-    }
+    figures = {ranks: gangline.run(member, ranks, (args,))[0] for ranks in args.ranks}
     print(f"{LAYERS * args.width * (args.width + 1):,} parameters, batch {args.batch}")
     lines = [["ranks", *figures[args.ranks[0]]]]
     lines += [[str(n), *(f"{ms:.0f} ms" for ms in row.values())] for n, row in figures.items()]

@@ -237,6 +237,6 @@ def test_a_member_without_rows_fails_the_others_with_its_error(gang):
         count = 0 if group.rank else len(x)
         gangline.lightgbm.train(group, PARAMS, lightgbm.Dataset(x[:count], y[:count]), 2)
 
-    error, _ = gang.outcomes(2, member)
+    error = gang.start(2, member)[0].outcome()
     assert (error.reason, error.rank) == ("raised", 1)
     assert "num_data" in str(error)

@@ -22,9 +22,9 @@ UNSUPPORTED = {
     for variant in ("", "_autograd_profiler", "_torch_profiler")
 }
 # PyTorch skips many tests that hold for any backend, unless it is named Gloo or MPI. They run here,
-# but for those of a call that PyTorch itself refuses to make on another backend.
+# but for those of a call that PyTorch allows only on Gloo, and those that match Gloo's wording.
 BY_NAME = re.compile(r"gloo|only mpi", re.I)
-GLOO_ONLY = "test_monitored_barrier"
+GLOO_ONLY = ("test_monitored_barrier", "test_barrier_timeout")
 
 
 def load(backend):
@@ -46,6 +46,10 @@ def load(backend):
             os.environ["GANGLINE_GROUP"] = self._testMethodName
             # Without processes every test passes. Forked ones need not import torch again.
             self._start_processes(multiprocessing.get_context("fork").Process)
+
+        def _test_accumulate_gradients_no_sync(self, *args, **options):
+            distributed_test.BACKEND = "gloo"  # by now it only picks the model: one on the CPU
+            super()._test_accumulate_gradients_no_sync(*args, **options)
 
     for name in unittest.defaultTestLoader.getTestCaseNames(Suite):
         test = getattr(Suite, name)
