@@ -196,6 +196,7 @@ async def fuzz(options: argparse.Namespace) -> bool:
         )
         while not storm.done():
             await barrier(members)
+            await asyncio.sleep(0.01)
         await barrier(members)
         for member in members:
             member.close()

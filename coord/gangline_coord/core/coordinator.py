@@ -82,6 +82,11 @@ class Coordinator:
         world.run_timers()
         return world.effects
 
+    @property
+    def effects(self) -> list[Effect]:
+        """Those of the last event, as far as it got."""
+        return self._world.effects
+
     def _begin(self, now: float) -> World:
         self._world.now = now
         self._world.effects = []

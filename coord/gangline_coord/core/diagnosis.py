@@ -103,7 +103,10 @@ def _check_links(world: World, receiver: Seat, progress: Progress) -> None:
 
 
 def _end_for_link(world: World, peer: Seat, witness: Seat, error: str) -> None:
-    """Blames the end that has more bad links; between equals, the one that did not complain."""
+    """Blames the end that has more bad links, else a newcomer, else the one that did not complain.
+
+    The one blamed may have to sit out, and a newcomer may not yet have the job's state.
+    """
     links = set()
     for seat in peer.generation.seats:
         links |= {frozenset((seat.rank, accuser)) for accuser in seat.accusers}
@@ -112,7 +115,7 @@ def _end_for_link(world: World, peer: Seat, witness: Seat, error: str) -> None:
                 if world.now - since >= seat.member.liveness / 2:
                     links.add(frozenset((seat.rank, sender)))
     ends = Counter(rank for link in links for rank in link)
-    culprit, other = (witness, peer) if ends[witness.rank] > ends[peer.rank] else (peer, witness)
+    other, culprit = sorted((witness, peer), key=lambda seat: (ends[seat.rank], seat.newcomer))
     ending.blame(world, culprit, "link", f"lost its link with {wording.who(other)}: {error}")
 
 

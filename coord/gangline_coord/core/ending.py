@@ -4,7 +4,7 @@ from functools import partial
 
 from ..protocol.messages import WORLD, Ended, Reason
 from . import admission, forming, wording
-from .model import Generation, Record, Seat, process
+from .model import Generation, Group, Record, Seat, process
 from .world import World
 
 # The member named for one of these is in good health, so it is awaited like any survivor.
@@ -25,7 +25,9 @@ def end(
     world.send([seat.member.id for seat in present], verdict)
     _retire(world, generation, reason, culprit, message, detail)
     group.benched = culprit.member if culprit and reason == "link" else None
-    if not generation.finished:
+    if generation.finished:
+        _end_run(group)
+    else:
         group.awaited = {
             seat.member: seat for seat in present if seat is not culprit or reason in _STILL_SOUND
         }
@@ -96,10 +98,15 @@ def _close(world: World, generation: Generation) -> None:
     group = generation.group
     _retire(world, generation, "closed", None, "every member left in good order", "")
     forming.dismiss_spares(world, group)
+    _end_run(group)
+    forming.consider(world, group)
+
+
+def _end_run(group: Group) -> None:
+    """Leaves nothing for the next generation to resume."""
     job_finished = group.job_finished
     admission.start_afresh(group, group.job)
     group.job_finished = job_finished
-    forming.consider(world, group)
 
 
 def _retire(

@@ -208,7 +208,8 @@ def _form(world: World, group: Group) -> None:
     )
     for rank, ticket in enumerate(tickets):
         dequeue(world, group, ticket)
-        ticket.member.seat = Seat(generation, rank, ticket.member, ticket.join.task)
+        newcomer = ticket.previous_rank is None
+        ticket.member.seat = Seat(generation, rank, ticket.member, ticket.join.task, newcomer)
         generation.seats.append(ticket.member.seat)
 
     world.cancel(group.settle_timer)

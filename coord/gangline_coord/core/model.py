@@ -78,6 +78,7 @@ class Seat:
     rank: int
     member: Member
     task: Task
+    newcomer: bool  # it was not in the generation before
     lanes: dict[int, Progress] = field(default_factory=dict)
     finished: dict[int, int] | None = None  # once it has left: its last call in each lane
     accusers: dict[int, tuple[int, str]] = field(default_factory=dict)  # rank: (beats then, error)

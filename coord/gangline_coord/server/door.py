@@ -97,7 +97,8 @@ class Door:
 
             def log_exception(self, *args: object, **kwargs: object) -> None:
                 # The error for a request that cannot be parsed quotes it, token and all.
-                if not isinstance(kwargs.get("exc_info"), HttpProcessingError):
+                # A client that hangs up during its upgrade is no error of ours either.
+                if not isinstance(kwargs.get("exc_info"), HttpProcessingError | ConnectionError):
                     super().log_exception(*args, **kwargs)
 
             def connection_lost(self, exc: BaseException | None) -> None:

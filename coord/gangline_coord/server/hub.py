@@ -104,9 +104,11 @@ class Hub:
         while True:
             await asyncio.sleep(TICK)
             try:
-                self.apply(self.core.tick(self.clock.tick()))
+                effects = self.core.tick(self.clock.tick())
             except Exception:  # one group's timer must not stop every other's
                 _log.exception("a timer failed")
+                effects = self.core.effects
+            self.apply(effects)
 
     def stop(self) -> None:
         """Forgets everything, so that closing the connections blames no member."""

@@ -155,3 +155,11 @@ def test_an_unused_group_and_a_member_that_never_joins_are_forgotten(s):
     assert s.core.groups
     s.wait(FORGET)
     assert not s.core.groups and not s.core.members
+
+
+def test_a_death_after_the_final_barrier_leaves_the_next_run_nothing_to_resume(s):
+    a, b = s.form(2, job="j")
+    a.arrive(final=True), b.arrive(final=True)
+    a.leave({0: 1})
+    b.die()
+    assert not s.connect(pid=a.task.pid).join(size=1, job="j").take(m.Formed).resumed

@@ -161,3 +161,14 @@ def test_a_wait_that_can_still_end_is_no_cycle(s, case):
     NO_CYCLE[case](*members)
     s.wait(5)
     assert quiet(members)
+
+
+def test_between_a_survivor_and_a_newcomer_the_newcomer_is_blamed_for_their_link(s):
+    old, doomed = s.form(2)
+    new = s.join(spare=True)
+    doomed.die()
+    verdict([old])
+    old.join().take(m.Formed), new.take(m.Formed)
+    new.report("link", peer=0)
+    s.wait(0.2)
+    assert cause([old, new]) == ("link", 1)
