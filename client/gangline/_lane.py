@@ -108,7 +108,7 @@ class Lane:
             number = self.engine.take_number()
             try:
                 seconds, call = self._seconds(timeout), plan(self, *args)
-            except Exception:
+            except (TypeError, ValueError):
                 # The number stays used. If the others made this call well, our next is a mismatch.
                 self.engine.skip(number)
                 refused = True

@@ -96,6 +96,9 @@ def test_any_stream_from_any_thread(gang, length):
                 gpu.fill_late(x, 2)
                 assert (group.all_gather(x) == 2).all()
 
+        chosen = Stream(non_blocking=True).use()
+        group.all_gather(gpu.cupy.zeros(length))
+        assert gpu.cupy.cuda.get_current_stream() == chosen
         with ThreadPoolExecutor(1) as pool:
             for stream in (Stream.null, Stream.ptds, Stream(), Stream(non_blocking=True)):
                 work(stream)
@@ -119,7 +122,8 @@ def test_a_call_does_not_wait_for_other_streams(gang, transport):
 
 @pytest.mark.parametrize("length", [10, 4 * MIB])
 def test_torch_tensors_on_a_side_stream(gang, length):
-    pytest.importorskip("torch")
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this build of torch has no CUDA")
 
     def member(group):
         import torch

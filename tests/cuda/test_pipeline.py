@@ -50,6 +50,21 @@ def test_a_cuda_error_is_the_cause_and_leaves_no_copy_in_flight(gang):
     assert "cudaErrorIllegalAddress" in str(seen)
 
 
+def test_a_cuda_error_from_before_the_call_is_the_cause_too(gang):
+    def broken():
+        raise RuntimeError("cudaErrorLaunchFailure")
+
+    def member(group):
+        gpu = LateGpu()
+        if group.rank == 1:
+            gpu.caller_mark = broken
+        with pytest.raises((RuntimeError, gangline.GroupAborted)) as caught:
+            group.all_reduce(gpu.put(np.ones(3)))
+        return str(caught.value)
+
+    assert "raised RuntimeError: cudaErrorLaunchFailure" in gang(2, member)[0]
+
+
 def test_a_gpu_that_never_finishes_is_named_in_the_timeout(gang):
     class Never:
         done = False

@@ -36,7 +36,7 @@ class RealGpu:
         self._spin((1,), (1,), (np.int64(seconds * 2e9),))
 
     def fill_late(self, array, value):
-        array.fill(0)  # loads the kernel, which would otherwise wait for the delay
+        array.fill(-1)  # loads the kernel, which would otherwise wait for the delay
         self.delay(0.05)
         array.fill(value)
 

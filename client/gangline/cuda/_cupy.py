@@ -74,7 +74,7 @@ class CupyGpu:
                 (CupyGpu, lane.engine.id, self._device),
                 lambda: [cupy.cuda.Stream(non_blocking=True) for _ in range(2)],
             )
-            with self._work:
+            with _using(self._work):
                 yield
 
     def work_mark(self) -> Event:
@@ -93,7 +93,7 @@ class CupyGpu:
     def empty_for_caller(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         # Both allocators reuse a freed block on the stream that allocated it, without waiting.
         if self._torch is None:
-            with self._caller:
+            with _using(self._caller):
                 return cupy.empty(shape, dtype)
         with self._torch.cuda.stream(self._caller):
             kind = getattr(self._torch, dtype.name)
@@ -123,6 +123,17 @@ class CupyGpu:
             lane, (IpcPeers, lane.engine.id), lambda: IpcPeers(cupy, lane, self._device, self._work)
         )
         return peers if peers.device == self._device else None
+
+
+@contextmanager
+def _using(stream: Any) -> Iterator[None]:
+    """Unlike `with stream`, this also restores a stream that the caller set with `use()`."""
+    before = cupy.cuda.get_current_stream()
+    stream.use()
+    try:
+        yield
+    finally:
+        before.use()
 
 
 class _Mark:

@@ -95,14 +95,19 @@ class GpuSpace(Space):
             self._await_caller(self._ready)
             try:
                 yield
-            finally:
-                lane.engine.set_waiting_for_device(True)
-                self.gpu.work_mark().synchronize()
-                self.gpu.upload_mark().synchronize()
-                self._await_uploads()
-                lane.engine.set_waiting_for_device(False)
-                while self.held:
-                    self._pool.give(self.held.pop())
+                self._settle()
+            except BaseException:  # which may have come out of `_settle`, as Ctrl-C can
+                self._settle()
+                raise
+
+    def _settle(self) -> None:
+        self._lane.engine.set_waiting_for_device(True)
+        self.gpu.work_mark().synchronize()
+        self.gpu.upload_mark().synchronize()
+        self._lane.engine.set_waiting_for_device(False)
+        self._await_uploads()
+        while self.held:
+            self._pool.give(self.held.pop())
 
     def _await_caller(self, event: Event) -> None:
         """This may be long, so it sleeps, and it can be aborted."""
