@@ -178,6 +178,7 @@ void Lane::rest(Pace& pace) {
 }
 
 void Lane::sleep() {
+  set_awake();  // an outer `drive` may have slept on other channels
   const auto& blocked = traffic_.blocked;
   std::vector<pollfd> fds(blocked.size());
   bool idle = true;
