@@ -45,12 +45,15 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
     authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     headers = {"Authorization": f"Bearer {settings.token}"} if settings.token else {}
     async with AsyncExitStack() as stack:
+
+        async def check(response: aiohttp.ClientResponse) -> None:
+            stack.callback(response.close)  # or aiohttp logs an "Unclosed connection"
+            await _explain_refusal(response)
+
         # The default resolver is aiodns where that is installed, and its thread would outlive us.
         connector = aiohttp.TCPConnector(resolver=aiohttp.ThreadedResolver())
         session = await stack.enter_async_context(
-            aiohttp.ClientSession(
-                connector=connector, headers=headers, raise_for_status=_explain_refusal
-            )
+            aiohttp.ClientSession(connector=connector, headers=headers, raise_for_status=check)
         )
         async with asyncio.timeout(patience(settings)):
             try:

@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 import gangline
-from gangline import GroupAborted, JoinError
+from gangline import GroupAborted, JoinError, _connection
 from tests.support.gang import hear, tell, verdict
 
 WAITS = {
@@ -258,3 +258,19 @@ def test_a_script_that_never_closes_exits_quietly_and_in_good_order(gang, ending
     script = subprocess.run(command, capture_output=True, text=True, timeout=50)
     error = verdict([other], reason, 0)
     assert (script.returncode, script.stdout, script.stderr) == (bool(ending), "", error.detail)
+
+
+def test_a_coordinator_lost_between_the_two_connections_leaves_none_unclosed(
+    gang, monkeypatch, caplog
+):
+    upgrade = _connection._upgrade
+
+    async def fail_once(pulse, address, headers):
+        monkeypatch.setattr(_connection, "_upgrade", upgrade)
+        error = ConnectionRefusedError()  # a cycle with this frame, as asyncio's errors make
+        raise error
+
+    monkeypatch.setattr(_connection, "_upgrade", fail_once)
+    with gangline.join(gang.address, group=gang.name(), size=1):
+        gc.collect()
+    assert not caplog.records
