@@ -40,6 +40,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_chaos_run_notices_a_step_that_was_not_rolled_back(tmp_path):
     script = tmp_path / "sabotage.py"
     script.write_text(SABOTAGE)

@@ -60,6 +60,7 @@ def test_the_demo_names_the_dead_worker_and_ends_as_if_undisturbed(device, data,
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_undisturbed_the_demo_kills_nobody(data, weights_of_one):
     output = demo("--undisturbed")
     assert "died" not in output

@@ -114,6 +114,7 @@ def test_a_member_that_wakes_after_its_expulsion_takes_the_groups_state(job):
     assert entries([a, b]) == [(0, 2, 1), (1, 2, 1)]
 
 
+@pytest.mark.slow
 def test_an_expelled_members_snapshot_does_not_stand_in_for_a_lost_state(job):
     a, b = expel_one_that_is_ahead(job, liveness=1)
     kill(a)
@@ -163,6 +164,7 @@ def test_a_job_and_its_spare_outlive_their_coordinator(gang, serve):
         assert isinstance(spare.outcome(), gangline.GroupFinished)
 
 
+@pytest.mark.slow
 def test_a_spare_that_outlives_both_job_and_coordinator_does_not_start_from_step_0(gang, serve):
     job = Job(gang)
     with serve():
