@@ -215,4 +215,5 @@ class Remote(Session):
             self.settings, formed, engine, self._send, connection.coordinator
         )
         self._joining = None
+        self.stood_by = request.stood_by
         request.joined.set_result(self.membership)

@@ -19,6 +19,7 @@ class Session(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.membership: Membership | None = None
+        self.stood_by = False  # whether the job ran without it while it waited for that place
         self._previous: Membership | None = None
         self._info = _codec.encode(settings.info)
         if len(self._info) > limits.MAX_INFO:

@@ -142,6 +142,14 @@ def test_without_a_holder_no_spare_or_latecomer_starts_from_step_0(job):
     assert "is lost" in str(job.add().outcome())
 
 
+def test_a_newcomer_that_runs_another_function_is_refused(job):
+    a, b = job.start(2, min_size=1)
+    stray = job.add_spare(lambda settings: run(print, State(), **settings))
+    kill(b)
+    assert do([a], step) == [(0, 1, 1)]
+    assert "came to run print" in str(stray.outcome())
+
+
 @pytest.fixture
 def serve(gang):
     """Starts a coordinator of the test's own, always on the same port."""
@@ -173,6 +181,15 @@ def test_a_spare_that_outlives_both_job_and_coordinator_does_not_start_from_step
     kill(a)
     with serve():
         assert "is lost" in str(spare.outcome())
+
+
+@pytest.mark.slow
+def test_an_expelled_members_snapshot_stays_dropped_across_a_restart(gang, serve):
+    with serve():
+        a, b = expel_one_that_is_ahead(Job(gang), liveness=1)
+    kill(a)
+    with serve():
+        assert "is lost" in str(b.outcome())
 
 
 def test_when_the_coordinator_is_gone_for_good_everybody_ends_after_join_timeout(gang, serve):

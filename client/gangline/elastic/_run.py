@@ -68,6 +68,7 @@ class _Offer(msgspec.Struct, frozen=True):
     streak: _Streak | None
     size: int | None
     grow: bool
+    function: str  # the name of `train`
 
 
 def run(
@@ -174,14 +175,14 @@ class _Member(Generic[T]):
     def _adopt(self, group: Group) -> GroupAborted | None:
         """Makes the state the same on all members, or returns the failure that ends the job."""
         formed, snapshot = group._membership.formed, self._state._snapshot
+        skipped = self._failure and formed.generation > self._failure.generation + 1
         if self._stamp is None and not formed.resumed:
             self._stamp = _Stamp(formed.generation, -1, -formed.rank)
-        elif not snapshot.whole or (
-            self._failure and formed.generation > self._failure.generation + 1
-        ):
+        elif skipped or self._session.stood_by or not snapshot.whole:
             self._stamp = None
         size = self._session.settings.size
-        mine = _Offer(self._stamp, self._streak, size, self._grow)
+        function = getattr(self._train, "__qualname__", type(self._train).__qualname__)
+        mine = _Offer(self._stamp, self._streak, size, self._grow, function)
         offers = msgspec.convert(group.exchange(msgspec.to_builtins(mine)), list[_Offer])
 
         stamps = [offer.stamp for offer in offers]
@@ -192,6 +193,11 @@ class _Member(Generic[T]):
                 "`job` id, from a checkpoint if there is one"
             ) from self._failure
         root = stamps.index(max(filter(None, stamps)))
+        if not any(offer.stamp and offer.function == function for offer in offers):
+            raise GanglineError(
+                f"this member came to run {function}, and group {self._session.settings.group!r} "
+                f"is running {offers[root].function}; give each elastic.run() a `group` of its own"
+            )
         streak = self._streak = offers[root].streak
         if streak and streak.spent:
             error = aborted(streak.message, **streak.error)
