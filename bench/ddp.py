@@ -75,7 +75,10 @@ def main() -> None:
     parser.add_argument("--width", type=targets.positive, default=2048)
     parser.add_argument("--batch", type=targets.positive, default=8, help="rows for each rank")
     parser.add_argument("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
+    parser.add_argument("--keep-heap", action="store_true", help="malloc keeps what is freed")
     args = parser.parse_args()
+    if args.keep_heap:  # or else each step faults in fresh pages for its gradients
+        os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 32))
     figures = {ranks: gangline.run(member, ranks, (args,))[0] for ranks in args.ranks}
     print(f"{LAYERS * args.width * (args.width + 1):,} parameters, batch {args.batch}")
     lines = [["ranks", *figures[args.ranks[0]]]]

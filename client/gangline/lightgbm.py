@@ -105,11 +105,13 @@ def _check_bins(dataset: "lightgbm.Dataset") -> None:
 
 def _check_same_model(group: Group, booster: "lightgbm.Booster") -> None:
     lines = _PREDICTIVE_LINES.findall(booster.model_to_string(num_iteration=-1))
+    lines.append(repr(booster.pandas_categorical))  # what each category's code stands for
     digests = group.exchange(hashlib.sha256("\n".join(lines).encode()).digest())
     if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
         raise GanglineError(
             f"LightGBM built another model on rank {others[0]} than on rank 0; all members need "
-            "the same params and columns, and LightGBM cannot distribute linear_tree"
+            "the same params and columns, with the same CategoricalDtype for a pandas category, "
+            "and LightGBM cannot distribute linear_tree"
         )
 
 
@@ -186,10 +188,9 @@ class _Network:
 class _AfterIteration:
     """Stops a training that has failed, and gives every member the same metrics."""
 
-    order = -float("inf")  # before the user's callbacks, which might save a spoilt model
-
     def __init__(self, network: _Network) -> None:
         self._network = network
+        self.order = -float("inf")  # before the user's callbacks, which might save a spoilt model
 
     def __call__(self, env: Any) -> None:
         self._network.check()

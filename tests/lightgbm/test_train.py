@@ -184,6 +184,7 @@ def test_a_killed_member_is_named_and_no_callback_sees_a_spoilt_model(gang):
             if group.rank == 1 and env.iteration == 3:
                 os.kill(os.getpid(), signal.SIGKILL)
 
+        watch.order = -10
         with pytest.raises(gangline.GroupAborted) as caught:
             gangline.lightgbm.train(group, PARAMS, share(group.rank), 10, callbacks=[watch])
         return caught.value.reason, caught.value.rank, rounds
@@ -225,6 +226,23 @@ def test_what_would_train_alone_or_on_other_bins_is_refused(gang):
         refused(different, {"learning_rate": 0.1 + group.rank}, kind=gangline.GanglineError)
         refused(different, {"linear_tree": True}, kind=gangline.GanglineError)
         return gangline.lightgbm.train(group, PARAMS, share(group.rank), 2).num_trees()
+
+    assert gang(2, member) == [2, 2]
+
+
+def test_members_whose_categories_have_other_codes_get_no_model(gang):
+    def member(group):
+        import lightgbm
+        import pandas
+
+        def train(dtype):
+            values = pandas.Series(list("abcd"[group.rank :][:3]) * 200)
+            dataset = lightgbm.Dataset(values.astype(dtype).to_frame("c"), values == "b")
+            return gangline.lightgbm.train(group, PARAMS, dataset, 2)
+
+        with pytest.raises(gangline.GanglineError, match="same CategoricalDtype"):
+            train("category")
+        return train(pandas.CategoricalDtype(list("abcd"))).num_trees()
 
     assert gang(2, member) == [2, 2]
 

@@ -22,8 +22,16 @@ _OPS = {
 _GATHER_IN_PLACE = 1 << 20
 
 
+def _kind(op: Any) -> str:
+    return str(getattr(op, "op", op).name)  # of a ReduceOp, or of its bare kind
+
+
+def is_known(op: Any) -> bool:
+    return _kind(op) in _OPS
+
+
 def op_name(op: Any, tensors: Sequence[Tensor]) -> str:
-    kind = getattr(op, "op", op).name  # of a ReduceOp, or of its bare kind
+    kind = _kind(op)
     if kind not in _OPS:
         raise ValueError(f"the gangline backend has no ReduceOp.{kind}; it has {', '.join(_OPS)}")
     if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):

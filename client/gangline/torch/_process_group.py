@@ -54,7 +54,8 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         op = _op_of(opts)
         with self._line.lock:
-            if _is_async(opts) and self._line.idle and not any(t.is_sparse for t in tensors):
+            plain = _collectives.is_known(op) and not any(t.is_sparse for t in tensors)
+            if plain and _is_async(opts) and self._line.idle:
                 # DDP's case. The group's own queue marks the CUDA stream now, and needs no GIL.
                 name = _collectives.op_name(op, tensors)
                 arrays = tensors[0] if len(tensors) == 1 else tensors
