@@ -54,7 +54,7 @@ void reduce_in_team(Lane& lane, Payload& payload, const Reducer& reducer, bool c
   if (team.size() > 1 && payload.size > std::max(small, team.size() * reducer.item_size)) {
     // Within a machine a segment should stay in cache. Between machines it is all that a link has
     // in flight, so it is as large as a chunk allows.
-    const size_t segment = layout.one_host ? 128 * KiB : layout.one_machine ? 256 * KiB : kChunk;
+    const size_t segment = layout.one_host ? 128 * KiB : layout.one_machine ? 512 * KiB : kChunk;
     return reduce_round_ring(lane, team, payload, reducer, segment, compress && !layout.one_host);
   }
   for (size_t chunk = 0; chunk < payload.chunks(); ++chunk) {

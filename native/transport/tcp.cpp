@@ -12,7 +12,7 @@
 namespace gangline {
 namespace {
 
-constexpr size_t kPeekSize = 128 * KiB;  // small enough to stay in cache until it is reduced
+constexpr size_t kPeekSize = 256 * KiB;  // small enough to stay in cache until it is reduced
 
 size_t moved(ssize_t result) {
   if (result >= 0) return result;
@@ -20,11 +20,22 @@ size_t moved(ssize_t result) {
   throw std::system_error(errno, std::generic_category());
 }
 
+bool is_local(const Fd& socket) {
+  sockaddr_in6 here{}, there{};  // an IPv4 address has its port in the same place
+  socklen_t size = sizeof here;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&here), &size);
+  getpeername(socket.get(), reinterpret_cast<sockaddr*>(&there), &size);
+  here.sin6_port = there.sin6_port;
+  return std::memcmp(&here, &there, sizeof here) == 0;
+}
+
 class TcpLink final : public Link {
  public:
   explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
     const int on = 1;
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    // Within a machine there is no congestion, and an algorithm that paces its packets only costs.
+    if (is_local(socket_)) setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
   }
 
   size_t send(Bytes head, Bytes body) override {
