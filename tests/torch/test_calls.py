@@ -238,3 +238,25 @@ def test_destroying_finishes_calls_and_leaves_no_thread(job):
         return [part.item() for part in parts], threading.active_count()
 
     assert job(2, member) == [([2, 2], 1)] * 2
+
+
+def test_each_operator_gives_its_own_result(job):
+    """PyTorch's own tests of `all_reduce` never look at the values."""
+    expected = {"SUM": 22, "PRODUCT": 120, "MIN": 10, "MAX": 12, "BAND": 8, "BOR": 14, "BXOR": 6}
+
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        def reduced(value, name, background):
+            x = torch.tensor(value)
+            if work := dist.all_reduce(x, getattr(dist.ReduceOp, name), async_op=background):
+                work.wait()
+            return x.item()
+
+        for background in (False, True):
+            assert {op: reduced(10 + 2 * rank, op, background) for op in expected} == expected
+            assert reduced(rank + 0.0, "AVG", background) == 0.5
+            assert reduced(rank == 1, "SUM", background) is True
+
+    job(2, member)

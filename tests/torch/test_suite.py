@@ -44,7 +44,7 @@ def test_a_selection_passes():
 
 
 def test_a_backend_that_sums_wrongly_fails():
-    done = python("-c", BROKEN, "test_all_reduce_sum", "test_all_reduce_max")
+    done = python("-c", BROKEN, "test_all_reduce_coalesced_sum", "test_reduce_max")
     assert done.returncode == 1
-    assert "FAILED test_all_reduce_sum" in done.stdout and "not close" in done.stdout
-    assert "passed test_all_reduce_max" in done.stdout
+    assert "FAILED test_all_reduce_coalesced_sum" in done.stdout and "not close" in done.stdout
+    assert "passed test_reduce_max" in done.stdout
