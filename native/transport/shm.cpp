@@ -12,6 +12,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "transport/copier.hpp"
 #include "transport/link.hpp"
 
 namespace gangline {
@@ -87,7 +88,7 @@ class SharedLink final : public Link {
     if (size == 0) return 0;
     const size_t of_head = std::min(size, head.size());
     std::byte* at = outbound_ + written_ % capacity_;
-    std::copy_n(body.data(), size - of_head, std::copy_n(head.data(), of_head, at));
+    copier_.copy(std::copy_n(head.data(), of_head, at), body.first(size - of_head));
     mine_.written = written_ += size;
     wake(kBytes);
     return size;
@@ -149,6 +150,7 @@ class SharedLink final : public Link {
   std::byte* const outbound_;
   const std::byte* const inbound_;
   uint64_t written_ = 0, read_ = 0, peer_read_ = 0;
+  Copier copier_;
   bool gone_ = false;
 };
 
