@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/CMakeLists.txt native/*/*.cpp native/*/*.hpp)
-FORMATTED := $(wildcard native/*/*.?pp tests/native/*.?pp) client/gangline/cuda/reduce.cu
+FORMATTED := $(wildcard native/*/*.?pp tests/native/*.?pp)
 INSTALL = $(BIN)/pip install --quiet --config-settings=build-dir=build/editable --editable
 
 .PHONY: demo test test-all lint sanitize gpu bench clean

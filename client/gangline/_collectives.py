@@ -44,7 +44,8 @@ def all_reduce(lane: Lane, x: Any, op: str, out: Any, compress: str | None) -> C
             with _pieces(
                 space, [pair for pair in pairs if name_of(pair[0].dtype) == dtype]
             ) as some:
-                space.all_reduce(lane, some, dtype, op, bool(compress) and dtype == "float32")
+                narrow = bool(compress) and dtype == "float32"
+                lane.engine.all_reduce(space.payload(some), dtype, op, narrow)
         return x if out is None else out
 
     return Call(body, Signature("all_reduce", described, op, compress=bool(compress)), space)
@@ -74,7 +75,7 @@ def all_gather(lane: Lane, x: Any) -> Call[Any]:
     def body(number: int, timeout: float) -> Any:
         lengths = np.zeros(lane.size, np.int64)
         lengths[lane.seat] = len(array)
-        lane.engine.all_reduce([(lengths, lengths)], "int64", "sum", False, False)
+        lane.engine.all_reduce([(lengths, lengths)], "int64", "sum", False)
         result = space.result((int(lengths.sum()), *array.shape[1:]), array.dtype)
         parts = _split(result, lengths.tolist())
         space.copy(parts[lane.seat], array)

@@ -34,9 +34,6 @@ class Space:
     def payload(self, pieces: Pieces) -> "_Payload":
         return pieces
 
-    def all_reduce(self, lane: "Lane", pieces: Pieces, dtype: str, op: str, compress: bool) -> None:
-        lane.engine.all_reduce(pieces, dtype, op, compress, False)
-
     def footprint(self, array: Array) -> np.ndarray[Any, Any]:
         """A numpy array at the same addresses, for finding overlaps."""
         footprint: np.ndarray[Any, Any] = array

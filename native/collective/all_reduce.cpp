@@ -8,8 +8,6 @@
 namespace gangline {
 namespace {
 
-constexpr size_t kDeviceVote = 2 * MiB;  // below this, the GPUs' extra rounds cost more than copies
-
 // The payload of a member that leads its host. A chunk opens as the whole host's values, merged,
 // and on closing goes back to everybody there.
 class HostsPayload final : public Payload {
@@ -69,21 +67,10 @@ void reduce_in_team(Lane& lane, Payload& payload, const Reducer& reducer, bool c
   }
 }
 
-bool all_say_yes(Lane& lane, bool answer) {
-  std::byte vote{answer};
-  const Piece piece{&vote, &vote, 1};
-  HostPayload ballot(lane, {&piece, 1});
-  all_reduce(lane, ballot, reducer_for(Dtype::b8, Op::bit_and));
-  return vote != std::byte{0};
-}
-
 }  // namespace
 
-bool all_reduce(Lane& lane, Payload& payload, const Reducer& reducer, bool compress,
-                bool offers_device) {
+void all_reduce(Lane& lane, Payload& payload, const Reducer& reducer, bool compress) {
   const Layout& layout = lane.layout();
-  if (layout.one_host && payload.size >= kDeviceVote && all_say_yes(lane, offers_device))
-    return false;
   if (layout.leader != lane.me) {
     send_and_receive(lane, &payload, layout.leader, &payload, layout.leader);
   } else if (layout.followers.empty()) {
@@ -92,9 +79,11 @@ bool all_reduce(Lane& lane, Payload& payload, const Reducer& reducer, bool compr
     HostsPayload hosts(lane, payload, reducer);
     reduce_in_team(lane, hosts, reducer, compress);
   }
-  return true;
 }
 
-void agree(Lane& lane) { all_say_yes(lane, true); }
+void agree(Lane& lane) {
+  HostPayload nothing(lane, {});
+  all_reduce(lane, nothing, reducer_for(Dtype::u8, Op::sum));
+}
 
 }  // namespace gangline

@@ -8,10 +8,7 @@ namespace gangline {
 
 // Every result depends on bytes from every member, each checked on its way, so this does not return
 // before all signatures are confirmed. `compress` sends float32 as bfloat16 between hosts.
-//
-// Members of one host can reduce a large array on their GPUs. If every one of them `offers_device`,
-// this returns false without touching the payload, and they do that.
-bool all_reduce(Lane&, Payload&, const Reducer&, bool compress = false, bool offers_device = false);
+void all_reduce(Lane&, Payload&, const Reducer&, bool compress = false);
 
 // Returns when every member is known to be in this call with the same signature. The collectives
 // below check only the peers that they hear from, so a call starts with this or an `all_reduce`.

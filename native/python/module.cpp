@@ -144,11 +144,11 @@ void bind_collectives(nb::class_<Lane>& lane_type) {
   lane_type.def("agree", agree, WithoutGil())
       .def("all_reduce",
            [](Lane& lane, nb::handle data, std::string_view dtype, std::string_view op,
-              bool compress, bool offers_device) {
+              bool compress) {
              const PythonPayload payload(lane, data);
              const Reducer& reducer = reducer_named(dtype, op);
              nb::gil_scoped_release release;
-             return all_reduce(lane, *payload.get(), reducer, compress, offers_device);
+             all_reduce(lane, *payload.get(), reducer, compress);
            })
       .def("broadcast",
            [](Lane& lane, nb::handle data, int root) {

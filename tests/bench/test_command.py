@@ -98,12 +98,12 @@ def test_asking_for_a_gpu_without_cupy_says_what_is_missing(monkeypatch):
 
 
 @pytest.mark.slow
-def test_device_arrays_get_both_baselines_with_and_without_ipc(tmp_path):
+def test_device_arrays_get_both_baselines(tmp_path):
     pytest.importorskip("torch")
     script = tmp_path / "fake.py"
     script.write_text(FAKE_CUPY)
     options = "bench --device cuda --sizes 8,1M --seconds 0"
     output = run("run", "-n", 2, script, *options.split())
-    for method in ("by hand", "Gloo", "Gangline without IPC"):
+    for method in ("by hand", "Gloo"):
         assert f"all_reduce ({method})" in output
-    assert output.splitlines()[-1].count("x") == 4
+    assert output.splitlines()[-1].count("x") == 2

@@ -8,78 +8,12 @@ import numpy as np
 import pytest
 
 import gangline
-from tests.support.arrays import DTYPES, OPERATORS, assert_reduced, operators_for, sample
 from tests.support.gang import tell
 from tests.support.gpus import RealGpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(150)]
 
 MIB = 1 << 20
-
-
-def count_downloads():
-    from gangline.cuda._cupy import CupyGpu
-
-    sizes, download = [], CupyGpu.download
-    CupyGpu.download = lambda *args: sizes.append(args[-1]) or download(*args)
-    return sizes
-
-
-def test_members_of_one_host_reduce_every_dtype_without_host_memory(gang):
-    def member(group):
-        gpu, downloads = RealGpu(), count_downloads()
-        for dtype in DTYPES:
-            for op in operators_for(dtype):
-                inputs = [sample(rank, (1009,), dtype, op) for rank in range(group.size)]
-                repeats = 2 * MIB // inputs[0].nbytes + 1
-                x = gpu.put(np.tile(inputs[group.rank], (repeats, 1)))
-                got = gpu.get(group.all_reduce(x, op))
-                assert (got == got[0]).all()
-                assert_reduced(got[0], inputs, op)
-        assert not downloads
-
-    gang(3, member)
-
-
-def test_the_gpu_kernel_keeps_subnormals_and_nans_as_numpy_does(gang):
-    def member(group):
-        gpu = RealGpu()
-        for dtype in DTYPES[9:]:
-            both = np.frombuffer(np.random.default_rng(1).bytes(8 * MIB), dtype).reshape(2, -1)
-            for op in ("sum", "min", "max", "prod")[: 3 if dtype.kind == "c" else 4]:
-                got = gpu.get(group.all_reduce(gpu.put(both[group.rank]), op))
-                with np.errstate(all="ignore"):
-                    want = OPERATORS[op](*both)
-                    assert ((got == want) | ((got != got) & (want != want))).all(), (op, dtype)
-        halves = np.tile(np.array([60000, 6e-8], np.float16), MIB)
-        assert (gpu.get(group.all_reduce(gpu.put(halves), "mean")) == halves).all()
-
-    gang(2, member)
-
-
-def test_a_list_larger_than_the_staging_buffer(gang):
-    def member(group):
-        cupy = RealGpu().cupy
-        xs = [cupy.arange(n, dtype="int32") + group.rank for n in (3, 50 * MIB + 1, 20 * MIB)]
-        group.all_reduce(xs)
-        assert all((x == 4 * cupy.arange(len(x), dtype="int32") + 6).all() for x in xs)
-
-    gang(4, member)
-
-
-def test_members_that_cannot_share_memory_go_through_the_host(gang):
-    def threads(address, name):
-        gpu, downloads = RealGpu(), count_downloads()
-
-        def member(_):
-            with gangline.join(address, group=name, size=2) as group:
-                x = gpu.put(np.ones(4 * MIB, np.float32))
-                return gpu.get(group.all_reduce(group.all_reduce(x))).max()
-
-        with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(member, range(2))), sum(downloads)
-
-    assert gang.spawn(threads, gang.address, gang.name()).result() == ([4, 4], 64 * MIB)
 
 
 @pytest.mark.parametrize("length", [10, 4 * MIB])

@@ -154,6 +154,3 @@ class LateGpu:
     def upload(self, device, host, size):
         self.log.append("upload")
         self.up.queue.append(lambda: ctypes.memmove(device, host, size))
-
-    def peers(self, lane):
-        return None

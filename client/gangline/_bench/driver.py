@@ -13,41 +13,20 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import gangline
 
-from .sweep import GANGLINE, WITHOUT_IPC, Outcome, Plan, sweep
-
-_IPC = "GANGLINE_CUDA_IPC"
+from .sweep import Outcome, Plan, sweep
 
 _Advance = Callable[[], object]
 
 
 def run(plan: Plan, members: int | None, transport: str | None) -> tuple[int, Outcome]:
     """Starts `members`, or with None joins the job around it. Returns a rank and the outcome."""
-    passes = {GANGLINE: {"GANGLINE_TRANSPORT": transport} if transport else {}}
-    if plan.device == "cuda" and os.environ.get(_IPC) != "0":
-        passes[WITHOUT_IPC] = passes[GANGLINE] | {_IPC: "0"}
-        if members is None:  # a group of its own, since slower members may still be in the first
-            group = os.environ.get("GANGLINE_GROUP", "default")
-            passes[WITHOUT_IPC]["GANGLINE_GROUP"] = f"{group}-without-ipc"
-    outcomes = []
-    with _progress_bar(len(passes) * len(plan.steps())) as advance:
-        for name, settings in passes.items():
-            with _environment(settings):
-                rank, outcome = _sweep_once(plan, name, members, advance)
-            if outcome.refusal:
-                return rank, outcome
-            outcomes.append(outcome)
-    outcomes[0].rows = [row for outcome in outcomes for row in outcome.rows]
-    return rank, outcomes[0]
-
-
-def _sweep_once(
-    plan: Plan, name: str, members: int | None, advance: _Advance
-) -> tuple[int, Outcome]:
-    if members is None:
-        with gangline.join() as group:
-            return group.rank, sweep(group, plan, name, advance)
-    with _callable_from_members(advance) as remote:
-        return 0, gangline.run(sweep, n=members, args=(plan, name, remote))[0]
+    settings = {"GANGLINE_TRANSPORT": transport} if transport else {}
+    with _progress_bar(len(plan.steps())) as advance, _environment(settings):
+        if members is None:
+            with gangline.join() as group:
+                return group.rank, sweep(group, plan, advance)
+        with _callable_from_members(advance) as remote:
+            return 0, gangline.run(sweep, n=members, args=(plan, remote))[0]
 
 
 @contextlib.contextmanager

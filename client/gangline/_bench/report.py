@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from .sweep import BY_HAND, GANGLINE, GLOO, WITHOUT_IPC, Outcome, Plan, Row
+from .sweep import BY_HAND, GANGLINE, GLOO, Outcome, Plan, Row
 from .units import format_size
 
 
@@ -107,14 +107,8 @@ def _series(outcome: Outcome) -> dict[tuple[str, str], list[Row]]:
 
 def _speedups(series: dict[tuple[str, str], list[Row]]) -> Iterator[list[str]]:
     rows = {method: rows for (name, method), rows in series.items() if name == "all_reduce"}
-    pairs = [
-        (own, baseline)
-        for own in (GANGLINE, WITHOUT_IPC)
-        for baseline in (BY_HAND, GLOO)
-        if own in rows and baseline in rows
-    ]
-    yield ["", *(own for own, _ in pairs)]
-    yield ["size", *(f"against {baseline}" for _, baseline in pairs)]
+    baselines = [baseline for baseline in (BY_HAND, GLOO) if baseline in rows]
+    yield ["size", *(f"against {baseline}" for baseline in baselines)]
     for i, row in enumerate(rows[GANGLINE]):
-        ratios = (rows[base][i].microseconds / rows[own][i].microseconds for own, base in pairs)
+        ratios = (rows[base][i].microseconds / row.microseconds for base in baselines)
         yield [format_size(row.bytes), *(f"{ratio:.2f}x" for ratio in ratios)]

@@ -18,7 +18,6 @@ from .timing import Library, measure
 from .work import COLLECTIVES, Load, Work, reduction
 
 GANGLINE = "Gangline"
-WITHOUT_IPC = "Gangline without IPC"
 BY_HAND = "by hand"
 GLOO = "Gloo"
 
@@ -73,8 +72,8 @@ class _Method:
     prepare: Callable[[Load], Work]
 
 
-def sweep(group: Group, plan: Plan, name: str, advance: Callable[[], object]) -> Outcome:
-    """Measures every step, as the method `name`. Rank 0 calls `advance` after each."""
+def sweep(group: Group, plan: Plan, advance: Callable[[], object]) -> Outcome:
+    """Measures every step. Rank 0 calls `advance` after each."""
     outcome = Outcome(group.size, len({task.host for task in group.task_infos()}))
     outcome.refusal = _refusal(group, plan)
     if outcome.refusal:
@@ -82,11 +81,13 @@ def sweep(group: Group, plan: Plan, name: str, advance: Callable[[], object]) ->
     device = _device(group, plan)
     with contextlib.ExitStack() as stack:
         baselines = []
-        if plan.device == "cuda" and name == GANGLINE and "all_reduce" in plan.collectives:
+        if plan.device == "cuda" and "all_reduce" in plan.collectives:
             baselines = list(_baselines(group, plan, stack, outcome.notes))
         for collective, count in plan.steps():
             load = Load(count, plan.numpy_dtype(), plan.op, plan.compress, device)
-            own = _Method(name, Library.of(group), partial(COLLECTIVES[collective].prepare, group))
+            own = _Method(
+                GANGLINE, Library.of(group), partial(COLLECTIVES[collective].prepare, group)
+            )
             for method in [own, *baselines] if collective == "all_reduce" else [own]:
                 outcome.rows.append(_row(group, collective, method, load, plan.seconds))
             if group.rank == 0:

@@ -1,6 +1,5 @@
 """A real GPU, through cupy."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +11,7 @@ from gangline._arrays import bits_of_tensor, is_tensor
 from gangline._lane import Lane
 from gangline._space import Array, Space
 from gangline.cuda import require
-from gangline.cuda._gpu import Event, Peers, Pinned
-from gangline.cuda._ipc import IpcPeers
+from gangline.cuda._gpu import Event, Pinned
 from gangline.cuda._kept import keep
 from gangline.cuda._pipeline import GpuSpace
 
@@ -115,14 +113,6 @@ class CupyGpu:
 
     def upload(self, device: int, host: int, size: int) -> None:
         runtime.memcpyAsync(device, host, size, runtime.memcpyDefault, self._up.ptr)
-
-    def peers(self, lane: Lane) -> Peers | None:
-        if lane.size == 1 or os.environ.get("GANGLINE_CUDA_IPC") == "0":
-            return None
-        peers = keep(
-            lane, (IpcPeers, lane.engine.id), lambda: IpcPeers(cupy, lane, self._device, self._work)
-        )
-        return peers if peers.device == self._device else None
 
 
 @contextmanager

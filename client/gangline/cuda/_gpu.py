@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from gangline._lane import Lane
-from gangline._space import Array, Pieces
+from gangline._space import Array
 
 
 class Event(Protocol):
@@ -19,16 +19,6 @@ class Pinned(Protocol):
     """Page-locked host memory, freed with the object."""
 
     ptr: int
-
-
-class Peers(Protocol):
-    """The GPUs of a lane's members, when they can reach each other's memory."""
-
-    @property
-    def usable(self) -> bool: ...
-
-    def all_reduce(self, pieces: Pieces, dtype: str, op: str) -> bool:
-        """Returns False on every member, having done nothing, if it turns out that they cannot."""
 
 
 class Gpu(Protocol):
@@ -55,5 +45,3 @@ class Gpu(Protocol):
     def copy(self, target: Array, source: Array) -> None: ...
     def download(self, host: int, device: int, size: int) -> None: ...
     def upload(self, device: int, host: int, size: int) -> None: ...
-
-    def peers(self, lane: Lane) -> Peers | None: ...

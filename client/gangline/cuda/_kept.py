@@ -1,4 +1,4 @@
-"""What calls on a GPU reuse: pinned buffers, streams and mappings. It goes with the generation."""
+"""What calls on a GPU reuse: pinned buffers and streams. It goes with the generation."""
 
 import threading
 from collections.abc import Callable, Hashable

@@ -55,10 +55,10 @@ class _Pool:
                 self._free.append(buffer)
 
 
-def cut(pieces: Pieces, size: int, address: Callable[[Array], int]) -> list[_Part]:
-    """Lays `pieces` end to end and cuts them every `size` bytes.
+def _cut(pieces: Pieces, address: Callable[[Array], int]) -> list[_Part]:
+    """Lays `pieces` end to end and cuts them into chunks.
 
-    Each part has a (source address, target address, offset in the part, length) for each piece
+    Each chunk has a (source address, target address, offset in the chunk, length) for each piece
     that it touches. A side that is absent has address 0.
     """
     parts: list[_Part] = [[]]
@@ -67,10 +67,10 @@ def cut(pieces: Pieces, size: int, address: Callable[[Array], int]) -> list[_Par
         either: Array = target if source is None else source
         done, total = 0, either.nbytes
         while done < total:
-            if offset == size:
+            if offset == CHUNK:
                 parts.append([])
                 offset = 0
-            length = min(total - done, size - offset)
+            length = min(total - done, CHUNK - offset)
             read, write = (0 if a is None else address(a) + done for a in (source, target))
             parts[-1].append((read, write, offset, length))
             done += length
@@ -148,14 +148,6 @@ class GpuSpace(Space):
         self._in_use.append(pieces)
         return _Stage(self, pieces)
 
-    def all_reduce(self, lane: Lane, pieces: Pieces, dtype: str, op: str, compress: bool) -> None:
-        peers = self.gpu.peers(lane)
-        stage = self.payload(pieces)
-        if lane.engine.all_reduce(stage, dtype, op, compress, bool(peers and peers.usable)):
-            return
-        if not (peers and peers.all_reduce(pieces, dtype, op)):
-            lane.engine.all_reduce(stage, dtype, op, compress, False)
-
     def footprint(self, array: Array) -> np.ndarray[Any, Any]:
         layout = {
             "version": 3,
@@ -189,7 +181,7 @@ class _Stage:
 
     def __init__(self, space: GpuSpace, pieces: Pieces) -> None:
         self._space = space
-        self._chunks = cut(pieces, CHUNK, space.gpu.address)
+        self._chunks = _cut(pieces, space.gpu.address)
         self._fetched: dict[int, tuple[Pinned, Event]] = {}
         self.nbytes = sum(length for chunk in self._chunks for *_, length in chunk)
 
