@@ -67,6 +67,47 @@ def test_a_frozen_member_is_killed_and_replaced(launch, monkeypatch, tmp_path):
     assert "killing rank 1: it has stopped responding" in run.ends_with(0).err
 
 
+def test_a_late_task_s_clean_exit_does_not_hide_the_only_member_s_failure(launch, write):
+    write(
+        "task.py",
+        """
+        import gangline, gangline.elastic, os, time
+        def train(group, state):
+            open("formed", "w").close()
+            while group.barrier() or not group.spares:
+                time.sleep(0.01)
+            raise ValueError("bad batch")
+        while os.environ["RANK"] == "1" and not os.path.exists("formed"):
+            time.sleep(0.02)
+        try:
+            gangline.elastic.run(train, gangline.elastic.State(step=0))
+        except gangline.GroupFinished:
+            while not os.path.exists("leave"):
+                time.sleep(0.02)
+        """,
+    )
+    run = launch("-n 2 --min-size 1 --max-restarts 0", "task.py")
+    run.expect("gangline: .*rank 0 exited with status 1")
+    write("leave", "")
+    assert "bad batch" in run.ends_with(1).err.partition("the job failed")[2]
+
+
+def test_members_that_rejoin_by_themselves_succeed_after_a_failed_generation(launch, write):
+    write(
+        "task.py",
+        """
+        import gangline, os, time
+        with gangline.join() as group:
+            group.abort()
+            group = group.rejoin()
+            pids = group.exchange(os.getpid())
+            while group.rank and os.path.exists(f"/proc/{pids[0]}"):
+                time.sleep(0.02)
+        """,
+    )
+    assert launch("-n 2 --min-size 2", "task.py").ends_with(0).err == ""
+
+
 def test_the_death_of_every_member_is_never_a_silent_restart(launch, tmp_path):
     run = launch("-n 2 --min-size 1 --max-restarts 1", WORKER)
     for pid in members(run, 2).values():

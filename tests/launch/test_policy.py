@@ -1,5 +1,6 @@
 """The launcher's decisions, with no process and no clock."""
 
+import itertools
 import random
 import signal
 
@@ -10,6 +11,8 @@ from gangline.launch._job import Role, job_of_gang, job_of_roles
 from gangline.launch._policy import Policy, backoff
 from gangline.launch._status import Verdict
 from gangline.launch._summary import summarise
+
+RAISED = Verdict("raised", "rank 0 raised ValueError", rank=0)
 
 
 def role(**settings):
@@ -147,6 +150,43 @@ def test_a_spare_not_known_to_be_idle_may_finish_its_work():
     assert scene.exit("1", 0) == []
 
 
+@pytest.mark.parametrize("verdict", [RAISED, None])
+@pytest.mark.parametrize("order", list(itertools.permutations(["0", "1", "spare-0"])))
+def test_a_dismissed_spare_does_not_cost_the_gang_its_restarts(order, verdict):
+    scene = gang(2, restarts=3, min_size=2, spares=1)
+    actions = []
+    for name in order:
+        actions += scene.exit(name, 0 if name == "spare-0" else 1, verdict=verdict)
+    actions += scene.stopped(next(name for name in order if name != "spare-0"))  # its replacement
+    assert actions[-3:] == ["start 0 in 1", "start 1 in 1", "start spare-0 in 1"]
+    assert scene.policy.failures[-1].restarts == 1
+
+
+@pytest.mark.parametrize("order", ["01", "10"])
+def test_a_late_task_that_is_sent_away_does_not_turn_a_failure_into_success(order):
+    scene = gang(2, min_size=1)
+    for name in order:
+        scene.exit(name, {"0": 7, "1": 0}[name], verdict=RAISED)
+    status, text = scene.outcome()
+    assert status == 7
+    assert text.endswith("first cause: rank 0 exited with status 7\n")
+
+
+def test_the_gang_restarts_when_its_supposed_last_holder_is_sent_away():
+    scene = gang(2, restarts=1, min_size=1)
+    assert scene.exit("0", 1, verdict=RAISED) == ["replace 0 in 0"]
+    assert scene.exit("1", 0, verdict=RAISED) == ["stop 0"]
+    assert scene.stopped("0") == ["start 0 in 1", "start 1 in 1"]
+
+
+@pytest.mark.parametrize(("finished", "status"), [(False, 1), (True, 0)])
+def test_after_a_failed_generation_only_a_finished_job_succeeds(finished, status):
+    scene = gang(1, min_size=1)
+    scene.exit("0", 0, verdict=RAISED, job_finished=finished)
+    assert scene.outcome()[0] == status
+    assert ("job unfinished: rank 0 raised ValueError" in scene.outcome()[1]) != finished
+
+
 def test_a_failure_after_the_work_has_finished_is_not_hidden_by_a_replacement():
     scene = gang(2, restarts=3, min_size=1)
     assert scene.exit("0", 1, job_finished=True) == ["stop 1"]
@@ -207,6 +247,14 @@ def test_a_signal_is_passed_on_and_nothing_restarts(number):
 def test_a_lost_machine_ends_the_job_unless_enough_tasks_remain(min_size, actions):
     scene = Scene(job_of_gang(role(), [(2, 0), (2, 0)], min_size))
     assert scene.tell(Lost([1], "gone")) == actions
+
+
+def test_a_second_report_of_a_loss_does_not_fail_a_job_that_is_finishing():
+    scene = Scene(job_of_gang(role(), [(1, 0)] * 3, 2))
+    for name in "01":
+        scene.tell(Lost([2], "gone"))
+        scene.exit(name, 0)
+    assert scene.outcome() == (0, "")
 
 
 @pytest.mark.parametrize("seed", range(200))

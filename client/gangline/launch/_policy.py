@@ -11,6 +11,10 @@ gang, and so may hold its state. When a task fails, the first row that applies d
     elastic, a holder lives, `min_size` are running    carry on without it
     restarts left                                      stop the gang, then start all of it again
     otherwise                                          the job fails
+
+A process that the coordinator sends away exits with status 0 too. So in an elastic gang whose work
+has not finished, that status is no success if the task had no place, or if the latest generation
+failed. If it leaves no holder, it is a failure.
 """
 
 import collections
@@ -128,14 +132,17 @@ class Policy:
 
     def _exited(self, task: Task, event: Exited) -> list[Action]:
         gang = self._gangs[task.group]
-        expected = task in gang.stopping
+        expected, waited = task in gang.stopping, task in gang.waiting
         for tasks in (gang.running, gang.holders, gang.waiting, gang.unproven, gang.stopping):
             tasks.discard(task)
         if expected:
             if gang.failure and gang.failure.culprit == task and event.status and not event.stopped:
                 gang.failure.exit = replace(event, verdict=gang.failure.exit.verdict)
         elif event.status == 0:
-            self._succeeded(task)
+            if self.job.min_size is None or event.job_finished or not (waited or event.verdict):
+                self._succeeded(task)
+            elif not gang.holders:
+                return self._failed(task, event)
         elif not self._excused(task, event):
             return self._failed(task, event)
         return []
@@ -207,6 +214,8 @@ class Policy:
             gang.unproven -= members
 
     def _lose(self, event: Lost) -> None:
+        if self._lost.issuperset(event.machines):
+            return  # each remaining launcher reports the loss
         self._lost.update(event.machines)
         for gang in self._gangs.values():
             gang.running = {task for task in gang.running if task.machine not in self._lost}

@@ -31,7 +31,7 @@ class Verdict(msgspec.Struct, frozen=True):
 class GroupView(msgspec.Struct, frozen=True):
     """The pids are those on this host."""
 
-    verdict: Verdict | None = None  # on the last generation to end, if that failed
+    verdict: Verdict | None = None  # on the latest generation, if that has failed
     finished: bool = False
     members: Sequence[int] = ()
     spares: Sequence[int] = ()
@@ -63,7 +63,8 @@ def _view(group: GroupStatus, job: str | None) -> GroupView:
     history = [past for past in group.history if job in (None, past.job)]
     here = [member for member in group.members if ours and member.host == host]
     verdict = None
-    if history and (last := history[-1]).reason not in ("closed", "resize"):
+    live = ours and group.generation is not None
+    if history and not live and (last := history[-1]).reason not in ("closed", "resize"):
         verdict = Verdict(last.reason, last.message, last.detail, last.rank, last.generation)
     silent = {
         past.pid

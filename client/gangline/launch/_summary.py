@@ -48,7 +48,7 @@ def summarise(policy: Policy) -> tuple[str, int]:
             lines.append(f"gangline: the job failed: {_plain(message)}")
         case Failure():
             cause = _first_cause(failures)
-            status = shell_status(cause.exit.status)
+            status = shell_status(cause.exit.status) or 1
             lines.append(f"gangline: the job failed; first cause: {_plain(_headline(job, cause))}")
             lines += [f"  {line}" for line in _plain(_detail(job, cause)).splitlines()]
         case _:
@@ -75,6 +75,9 @@ def _headline(job: Job, failure: Failure) -> str:
         return message if failure.culprit.name.isdigit() else f"{failure.culprit}: {message}"
     if verdict and job.min_size is None and verdict.reason in ("mismatch", "timeout", "link"):
         return verdict.message.partition("\n")[0]
+    if failure.exit.status == 0:
+        why = ": " + verdict.message.partition("\n")[0] if verdict else ""
+        return f"{failure.culprit} exited with the job unfinished{why}"
     return f"{failure.culprit} {describe_status(failure.exit.status)}"
 
 

@@ -6,11 +6,14 @@ import os
 import queue
 import sched
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gangline.launch._child import GRACE, Child
 from gangline.launch._environment import Site, task_environment
@@ -31,6 +34,16 @@ class Handling:
     shown: frozenset[str] | None = None  # names of tasks or roles; None for all
 
 
+@dataclass(frozen=True)
+class _Exit:
+    """A task's end, before the coordinator has been asked about it."""
+
+    child: Child
+    event: Exited
+    attempt: int
+    expected: bool
+
+
 class Supervisor:
     """Everything happens on the thread that calls `run`. Other threads hand it work by `call`."""
 
@@ -45,6 +58,7 @@ class Supervisor:
         self._draining: list[Child] = []
         self._doomed: set[Child] = set()  # the policy has asked for these to stop
         self._signalled: set[Child] = set()
+        self._exits: queue.SimpleQueue[_Exit] = queue.SimpleQueue()
         self._interrupted = False
         self._announcer = ThreadPoolExecutor(1)  # a blocked console must not hold up a stop
 
@@ -57,6 +71,7 @@ class Supervisor:
 
     def run(self) -> None:
         """Returns once the job has ended, no process is left, and all output is out."""
+        threading.Thread(target=self._explain_exits, name="gangline-exits", daemon=True).start()
         try:
             with _handling_signals(lambda number: self.call(self._interrupt, number)):
                 self._perform(self._policy.begin())
@@ -147,35 +162,39 @@ class Supervisor:
         task, status, now = child.task, child.process.wait(), time.monotonic()
         del self._children[task]
         self._draining = [other for other in self._draining if not other.done] + [child]
-        stopped = child in self._signalled
-        failed = status != 0 and not stopped
-        view = self._look(task.group) if failed and child not in self._doomed else GroupView()
-        stderr = child.last_words() if failed else ""
-        if self._job.min_size is not None and _ended_as_spare(stderr):
-            status = 0
+        position, stopped = self._job.tasks.index(task), child in self._signalled
+        event = Exited(position, status, stopped, ran=now - child.began, at=now - self._began)
+        attempt = self._policy.attempt(task.group)
+        self._exits.put(_Exit(child, event, attempt, expected=child in self._doomed))
         self._signalled.discard(child)
         self._doomed.discard(child)
-        self.publish(
-            Exited(
-                self._job.tasks.index(task),
-                status,
-                stopped,
-                ran=now - child.began,
-                at=now - self._began,
-                verdict=view.verdict,
-                stderr=stderr,
-                job_finished=view.finished,
-            )
-        )
 
-    def _look(self, group: str) -> GroupView:
-        attempt = self._policy.attempt(group)
+    def _explain_exits(self) -> None:
+        """Publishes exits in their order, from a thread that may wait for a silent coordinator."""
+        while True:
+            batch = [self._exits.get()]
+            batch += [self._exits.get() for _ in range(self._exits.qsize())]
+            look = functools.cache(self._look)  # one answer serves all that came before it
+            for ended in batch:
+                self.call(self.publish, self._explain(ended, look))
+
+    def _explain(self, ended: _Exit, look: Callable[[str, int], GroupView]) -> Exited:
+        event, elastic = ended.event, self._job.min_size is not None
+        failed = event.status != 0 and not event.stopped
+        if (failed or elastic) and not ended.expected:
+            view = look(ended.child.task.group, ended.attempt)
+            event = replace(event, verdict=view.verdict, job_finished=view.finished)
+        if failed:
+            event = replace(event, stderr=ended.child.last_words())
+        return replace(event, status=0) if elastic and _ended_as_spare(event.stderr) else event
+
+    def _look(self, group: str, attempt: int) -> GroupView:
         job_id = self._site.attempt_id(attempt)
         try:
             view = read_group(self._site.address, self._site.token, group, job_id)
         except OSError:  # whoever watches the coordinator reports that
             return GroupView()
-        self.observe(attempt, view)
+        self.call(self.observe, attempt, view)
         return view
 
     def observe(self, attempt: int, view: GroupView) -> None:
