@@ -1,8 +1,11 @@
 """Several launchers, each standing for a machine, and a coordinator of their own."""
 
+import contextlib
 import re
 import signal
+import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -66,6 +69,21 @@ def test_every_launcher_ends_when_the_coordinator_dies_for_good(machines, launch
         )
 
 
+def test_a_signal_is_heeded_while_the_coordinator_keeps_the_launcher_waiting(launch):
+    script = '[ "$RANK" = 0 ] && exec sleep 600; exit 1'
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        run = launch(f"-n 2 --address 127.0.0.1:{server.getsockname()[1]}", "sh", "-c", script)
+        # One is the regular poll, and the other asks why rank 1 failed.
+        with server.accept()[0] as first, server.accept()[0] as second:
+            run.process.terminate()
+            while run.process.poll() is None:  # answers that neither end nor time out
+                with contextlib.suppress(ConnectionError):
+                    first.send(b"H")
+                    second.send(b"H")
+                time.sleep(0.1)
+    assert run.ends_with(143).err.endswith("the job was stopped by SIGTERM\n")
+
+
 @pytest.mark.slow
 def test_launchers_that_bring_too_many_tasks_are_refused(machines):
     _, launchers = machines([2, 2], "", *SLEEP, size=3)
@@ -97,6 +115,22 @@ def test_an_elastic_job_outlives_the_coordinator_s_restart_and_a_machine(machine
     first.expect("a launcher is lost")
     (tmp_path / "finish").touch()
     assert "finished with size 1" in first.ends_with(0).out
+
+
+@pytest.mark.slow
+def test_an_elastic_job_outlives_two_machines_that_go_together(machines, write):
+    wait = ("sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done")
+    _, launchers = machines([1, 1, 1, 1], "--min-size 2 --coordinator-timeout 10", *wait)
+    for launcher in launchers:
+        launcher.expect("up")
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither sees the other go
+        for launcher in launchers[::2]:
+            launcher.process.send_signal(number)
+    for launcher in launchers[1::2]:
+        launcher.expect("a launcher is lost.*; 2 are gone in all")
+    write("finish", "")
+    for launcher in launchers[1::2]:
+        launcher.ends_with(0)
 
 
 @pytest.mark.slow

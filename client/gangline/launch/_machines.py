@@ -59,6 +59,7 @@ class Machines:
         self._lock = threading.Lock()
         self._pending: list[Event] = []
         self._alone = False
+        self._losses: list[str] = []  # one for each time that the launchers have met without some
         self._leaving = threading.Event()
         self._thread: threading.Thread | None = None
         # Under Slurm or Kubernetes, this process's environment may describe a task.
@@ -79,7 +80,7 @@ class Machines:
         try:
             self._gather(offer, size)
             self._present = list(range(len(self.offers)))
-            self._group = self._close_ranks()
+            self._group = self._close_ranks(size=len(self._present), rank=self.machine)
         except LaunchError:
             raise
         except (GanglineError, ValueError) as error:  # the latter for a bad GANGLINE_ variable
@@ -124,15 +125,9 @@ class Machines:
             self._address, group=group, role="launcher", transport="tcp", **settings
         )
 
-    def _close_ranks(self) -> "gangline.Group":
-        lost = len(self.offers) - len(self._present)
-        return self._join(
-            f"{self._name}.launchers{-lost or ''}",
-            job=self.offers[0].job_id,
-            size=len(self._present),
-            rank=self._present.index(self.machine),
-            join_timeout=self._patience,
-        )
+    def _close_ranks(self, **settings: int) -> "gangline.Group":
+        name = f"{self._name}.launchers{-len(self._losses) or ''}"
+        return self._join(name, job=self.offers[0].job_id, join_timeout=self._patience, **settings)
 
     def start(self, deliver: Callable[[Event], None]) -> None:
         self._deliver = deliver
@@ -177,6 +172,7 @@ class Machines:
             except GroupAborted as error:
                 self._regroup(error)
                 continue
+            self._call_roll([post.machine for post in posts])
             if (settled := _settle(posts, number)) is not None:
                 number, last_round = number + 1, settled
                 with self._lock:
@@ -190,15 +186,24 @@ class Machines:
         """Meets again after the coordinator's restart or, in an elastic job, a machine's loss."""
         if error.reason == "coordinator":
             show("stderr", f"gangline: {error.args[0]}; waiting {self._patience:g} s for it\n")
+            terms = {"size": len(self._present), "rank": self._present.index(self.machine)}
+        elif self._elastic and error.rank not in (None, self._group.rank):
+            self._losses.append(_lost_launcher(error))
+            # The verdict names one launcher, but more may have gone with it.
+            terms = {"size": len(self._present) - 1, "min_size": 1}
         else:
-            if not self._elastic or error.rank in (None, self._group.rank):
-                raise error
-            lost = self._present.pop(error.rank or 0)
-            self.publish(Lost([lost], _lost_launcher(error)))
-            show("stderr", f"gangline: {_lost_launcher(error)}\n")
+            raise error
         self._group.close()
-        self._group = self._close_ranks()
-        show("stderr", "gangline: the launchers have met again\n")
+        self._group = self._close_ranks(**terms)
+        if error.reason == "coordinator":
+            show("stderr", "gangline: the launchers have met again\n")
+
+    def _call_roll(self, present: list[int]) -> None:
+        if lost := sorted(set(self._present) - set(present)):
+            more = f"; {len(lost)} are gone in all" if len(lost) > 1 else ""
+            self.publish(Lost(lost, self._losses[-1] + more))
+            show("stderr", f"gangline: {self._losses[-1]}{more}\n")
+            self._present = sorted(present)
 
 
 def _settle(posts: list[_Post], number: int) -> dict[int, list[Event]] | None:
