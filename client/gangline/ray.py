@@ -10,11 +10,12 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from gangline import Group, GroupAborted
-from gangline.launch import Outcome, run_attempts, run_task
+from gangline.launch import Outcome, check_arguments, run_attempts, run_task
 
 __all__ = ["run"]
 
 _Result = TypeVar("_Result")
+_Frozen = Callable[[], GroupAborted | None]
 _RAY_NAMES = {"cpu": "CPU", "gpu": "GPU"}
 _log = logging.getLogger("gangline.ray")
 
@@ -35,12 +36,7 @@ def run(
     `GroupAborted` gives the first cause. A busy cluster is waited for, and one that is too small
     gets `slot_timeout` seconds to grow.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
-    if not isinstance(n, int) or n < 1:
-        raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
+    check_arguments(fn, n, args)
     if not isinstance(slot_timeout, int | float) or not 0 < slot_timeout < math.inf:
         raise ValueError(f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}")
     bundle = _bundle(resources or {})
@@ -57,11 +53,11 @@ def run(
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"fn and args cannot be sent to Ray's workers: {error}") from error
 
-    def start(settings: dict[str, Any]) -> Iterator[Outcome]:
+    def start(settings: dict[str, Any], frozen: _Frozen) -> Iterator[Outcome]:
         placement = ray.util.placement_group([bundle] * n)
         try:
             _wait_until_placed(placement, bundle, n, slot_timeout)
-            yield from _run_actors(placement, bundle, work, settings | {"size": n})
+            yield from _run_actors(placement, bundle, work, settings | {"size": n}, frozen)
         finally:
             ray.util.remove_placement_group(placement)  # which kills its actors
 
@@ -100,7 +96,7 @@ def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
 
 
 def _run_actors(
-    placement: Any, bundle: dict[str, float], work: Any, settings: dict[str, Any]
+    placement: Any, bundle: dict[str, float], work: Any, settings: dict[str, Any], frozen: _Frozen
 ) -> Iterator[Outcome]:
     """Yields the tasks' outcomes as they come."""
     custom = dict(bundle)
@@ -114,7 +110,12 @@ def _run_actors(
     actors = [member.options(scheduling_strategy=place).remote() for place in places]
     ranks = {actor.run.remote(work, rank, settings): rank for rank, actor in enumerate(actors)}
     while ranks:
-        [answer], _ = ray.wait(list(ranks))
+        ready, _ = ray.wait(list(ranks), timeout=1.0)
+        if not ready:
+            if cause := frozen():
+                yield Outcome(cause.rank, cause)
+            continue
+        [answer] = ready
         rank = ranks.pop(answer)
         try:
             yield ray.get(answer)

@@ -77,6 +77,32 @@ def test_no_task_outlives_an_interrupted_caller(start, write, assert_gone, numbe
     assert_gone(processes)
 
 
+def test_a_task_that_freezes_after_the_last_call_is_named(monkeypatch):
+    monkeypatch.setenv("GANGLINE_LIVENESS", "2")
+
+    def work(group):
+        group.barrier()
+        if group.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.run(work, 2)
+    assert (caught.value.rank, caught.value.reason) == (1, "unresponsive")
+
+
+def test_a_verdict_that_the_task_survives_is_not_taken_for_a_freeze():
+    def start(settings, frozen):
+        def work(group):
+            group.abort()
+            with pytest.raises(gangline.GroupAborted):
+                group.barrier()
+            return frozen()
+
+        return [run_task(work, **settings, size=1)]
+
+    assert run_attempts(start) == [None]
+
+
 def test_a_crash_names_its_signal():
     with pytest.raises(gangline.GroupAborted, match="rank 0 was killed by SIGKILL") as caught:
         gangline.run(lambda group: os.kill(os.getpid(), signal.SIGKILL), 1)
@@ -87,6 +113,8 @@ def test_a_crash_names_its_signal():
     ("arguments", "error", "message"),
     [
         ({"n": 0}, ValueError, "n must be"),
+        ({"n": 1025}, ValueError, "at most 1024"),
+        ({"n": 1, "fn": None}, TypeError, "fn must be"),
         ({"n": 1, "args": "ab"}, TypeError, "args must be a tuple"),
         ({"n": 1, "args": (threading.Lock(),)}, TypeError, "cannot be sent"),
         ({"n": 1, "max_restarts": -1}, ValueError, "max_restarts must be"),
@@ -95,7 +123,7 @@ def test_a_crash_names_its_signal():
 )
 def test_bad_arguments_are_refused_before_anything_starts(arguments, error, message):
     with pytest.raises(error, match=message):
-        gangline.run(print, **arguments)
+        gangline.run(**{"fn": print} | arguments)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +139,7 @@ def test_the_task_body_turns_any_ending_into_an_outcome(fn, message):
 def test_spent_restarts_raise_the_last_cause_and_note_the_earlier_ones():
     jobs = []
 
-    def start(settings):
+    def start(settings, frozen):
         jobs.append(settings["job"])
         number = settings["generation"]
         lost = gangline.GroupAborted(f"lost {number}", generation=number, rank=None, reason="died")

@@ -73,6 +73,22 @@ def test_a_killed_task_is_named(ray):
     assert "actor died" in caught.value.detail
 
 
+def test_a_frozen_task_is_named_and_killed_though_no_other_waits_for_it(ray, tmp_path):
+    def freeze(group):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    @ray.remote(runtime_env={"env_vars": {"GANGLINE_LIVENESS": "2"}})  # which its actors inherit
+    def driver():
+        with pytest.raises(gangline.GroupAborted) as caught:
+            gangline.ray.run(freeze, 1)
+        return caught.value.rank, caught.value.reason
+
+    assert ray.get(driver.remote()) == (0, "unresponsive")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "pid").read_text())).wait(60)
+
+
 def test_a_remote_function_can_run_a_gang(ray):
     @ray.remote
     def driver():

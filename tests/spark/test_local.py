@@ -1,13 +1,16 @@
 """Spark with a local master: errors, shares of the data, `join` and the examples."""
 
+import contextlib
 import os
 import re
 import runpy
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import gangline
@@ -52,6 +55,21 @@ def test_a_killed_task_is_named():
     with pytest.raises(gangline.GroupAborted) as caught:
         gangline.spark.run(die, 2)
     assert (caught.value.rank, caught.value.reason) == (1, "died")
+
+
+def test_a_frozen_task_is_named_and_killed_though_no_other_waits_for_it(
+    spark, monkeypatch, tmp_path
+):
+    def freeze(group):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    monkeypatch.setitem(spark.sparkContext.environment, "GANGLINE_LIVENESS", "2")
+    with pytest.raises(gangline.GroupAborted) as caught:
+        gangline.spark.run(freeze, 1)
+    assert (caught.value.rank, caught.value.reason) == (0, "unresponsive")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "pid").read_text())).wait(60)
 
 
 def test_a_task_that_fails_before_it_joins_gives_its_traceback():
@@ -166,10 +184,39 @@ def test_batches_are_fetched_ahead_but_only_a_few():
     assert not [thread for thread in threading.enumerate() if "batches" in thread.name]
 
 
+def test_peers_hear_of_a_failure_while_the_task_s_next_batch_is_still_being_read(monkeypatch):
+    import pyarrow as pa
+
+    from gangline.launch import Coordinator
+    from gangline.spark import _task
+
+    batch, reading, heard = pa.record_batch({"id": [1]}), threading.Event(), threading.Event()
+
+    def slow_source():
+        yield batch
+        reading.set()
+        heard.wait()
+
+    def fail(group, batches):
+        reading.wait()
+        raise KeyError("no shard")
+
+    monkeypatch.setattr(_task, "_place", lambda context: {"rank": 0})
+    with Coordinator() as coordinator, ThreadPoolExecutor() as pool:
+        settings = {"address": coordinator.address, "token": coordinator.token, "size": 2}
+        pool.submit(list, _task.Task(fail, (), settings, batch.schema).with_rows(slow_source()))
+        try:
+            with (
+                gangline.join(**settings, rank=1, call_timeout=20) as peer,
+                pytest.raises(gangline.GroupAborted, match="no shard"),
+            ):
+                peer.barrier()
+        finally:
+            heard.set()
+
+
 def test_join_gives_a_group_in_ones_own_stage_and_leaves_no_process(spark):
     def task(values):
-        import psutil
-
         with gangline.spark.join(liveness=30) as group:
             total = group.all_reduce(np.array([sum(values)])).item()
             part = group.split(None if group.rank == 0 else 1)

@@ -1,11 +1,12 @@
 """Starting gangs of processes.
 
 `run` calls a function on this machine. The rest is for writing a runner on another platform, as
-the Spark and Ray modules do: `run_attempts` in the driver, and `run_task` in each task.
+the Spark and Ray modules do: `check_arguments` and `run_attempts` in the driver, and `run_task` in
+each task.
 """
 
-from gangline.launch._attempts import Outcome, run_attempts, run_task
+from gangline.launch._attempts import Outcome, check_arguments, run_attempts, run_task
 from gangline.launch._coordinator import Coordinator
 from gangline.launch._function import run
 
-__all__ = ["Coordinator", "Outcome", "run", "run_attempts", "run_task"]
+__all__ = ["Coordinator", "Outcome", "check_arguments", "run", "run_attempts", "run_task"]

@@ -27,6 +27,19 @@ class Outcome:
     pickled_result: bytes = b""
 
 
+_Start = Callable[[dict[str, Any], Callable[[], GroupAborted | None]], Iterable[Outcome]]
+
+
+def check_arguments(fn: object, n: object, args: object) -> None:
+    """Raises `TypeError` or `ValueError` unless `fn(group, *args)` can be asked of `n` tasks."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
+    if not isinstance(n, int) or n < 1:
+        raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+
+
 def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: Any) -> Outcome:
     """Joins with `settings`, calls `fn(group, *args)`, and returns what came of it.
 
@@ -60,19 +73,23 @@ def raised(error: BaseException, rank: int | None, generation: int) -> Outcome:
 
 
 def run_attempts(
-    start: Callable[[dict[str, Any]], Iterable[Outcome]],
+    start: _Start,
     *,
     max_restarts: int = 0,
     host: str = "127.0.0.1",
     advertise: str | None = None,
 ) -> list[Any]:
-    """Calls `start(settings)` until an attempt succeeds, and returns its results in rank order.
+    """Calls `start(settings, frozen)` until an attempt succeeds; returns its results by rank.
 
     Each attempt has a `Coordinator(host, advertise=advertise)` of its own. `start` runs `run_task`
     in every task, with `settings` (address, token, group, job, generation) and its own `size` and
     `rank`, and gives back the outcomes. As a generator it can yield them as they come: it is closed
     at the first failure, and should then stop the other tasks. An exception from `start` is passed
     on and not retried. Once the restarts are spent, the last attempt's first cause is raised.
+
+    A task that freezes gives no outcome, and there may be no other left in a call to report it. So
+    while `start` waits, it should call `frozen()` about once a second, from any thread. That
+    returns None, or the error for the frozen task's outcome.
     """
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
@@ -95,13 +112,15 @@ def run_attempts(
 
 
 def _attempt(
-    start: Callable[[dict[str, Any]], Iterable[Outcome]],
-    coordinator: Coordinator,
-    job: str,
-    attempt: int,
+    start: _Start, coordinator: Coordinator, job: str, attempt: int
 ) -> list[Outcome] | GroupAborted:
+    def frozen() -> GroupAborted | None:
+        # After any other verdict the tasks can speak for themselves, and may even recover.
+        cause = coordinator.first_cause("default", job)
+        return cause if cause and cause.reason == "unresponsive" else None
+
     settings = {"address": coordinator.address, "token": coordinator.token, "group": "default"}
-    outcomes = start({**settings, "job": job, "generation": attempt})
+    outcomes = start({**settings, "job": job, "generation": attempt}, frozen)
     succeeded = []
     with contextlib.ExitStack() as stack:
         if isinstance(outcomes, Generator):

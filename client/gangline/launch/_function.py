@@ -1,6 +1,7 @@
 """`gangline.run`: a function on several local processes."""
 
 import contextlib
+import functools
 import os
 import pickle
 import queue
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
 from gangline._errors import GroupAborted
-from gangline.launch._attempts import Outcome, run_attempts
+from gangline.launch._attempts import Outcome, check_arguments, run_attempts
 from gangline.launch._child import GRACE, Child
 from gangline.launch._discovery import count_cores, reserve_devices
 from gangline.launch._environment import Site, free_ports, task_environment
@@ -39,12 +40,9 @@ def run(
     """
     import cloudpickle
 
-    if not callable(fn):
-        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
-    if not isinstance(n, int) or not 1 <= n <= MAX_TASKS:
-        raise ValueError(f"n must be a whole number from 1 to {MAX_TASKS}, not {n!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
+    check_arguments(fn, n, args)
+    if n > MAX_TASKS:
+        raise ValueError(f"n must be at most {MAX_TASKS} on one machine, not {n}")
     command = [sys.executable, "-P", "-m", "gangline.launch._function_task"]
     role = Role(command, max_restarts=max_restarts, resources=dict(resources or {}))
     job = job_of_gang(role, [(n, 0)])
@@ -56,13 +54,16 @@ def run(
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"fn and args cannot be sent to other processes: {error}") from error
         work.flush()
-        return run_attempts(
-            lambda settings: _attempt(job, devices, work, settings), max_restarts=max_restarts
-        )
+        start = functools.partial(_attempt, job, devices, work)
+        return run_attempts(start, max_restarts=max_restarts)
 
 
 def _attempt(
-    job: Job, devices: Mapping[Task, Devices], work: IO[bytes], settings: dict[str, Any]
+    job: Job,
+    devices: Mapping[Task, Devices],
+    work: IO[bytes],
+    settings: dict[str, Any],
+    frozen: Callable[[], GroupAborted | None],
 ) -> Iterator[Outcome]:
     attempt = settings["generation"]
     site = Site(
@@ -87,9 +88,16 @@ def _attempt(
             env = task_environment(os.environ, job, site, task, attempt)
             cpus = devices[task].get("cpu", ())
             answers[Child(task, command, env, exits.put, cpus=cpus, pass_fds=fds)] = answer
-        for _ in job.tasks:
-            child = exits.get()
-            yield _outcome(child, answers[child], attempt)
+        running = set(answers)
+        while running:
+            try:
+                child = exits.get(timeout=1.0)
+            except queue.Empty:
+                if cause := frozen():
+                    yield Outcome(cause.rank, cause)
+            else:
+                running.remove(child)
+                yield _outcome(child, answers[child], attempt)
 
 
 def _outcome(child: Child, answer: IO[bytes], attempt: int) -> Outcome:

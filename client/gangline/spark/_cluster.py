@@ -5,7 +5,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pyspark import SparkContext
@@ -65,24 +65,25 @@ class Slots:
         return min(slots, self.most)
 
     @contextlib.contextmanager
-    def watched(self, size: int) -> Iterator[threading.Event]:
-        """Cancels the block's Spark jobs, and sets the event, if fewer than `size` slots remain.
+    def watched(self, size: int, frozen: Callable[[], object]) -> Iterator[threading.Event]:
+        """Cancels the block's Spark jobs, and sets the event, if `frozen()` or slots are lost.
 
-        Spark itself waits for ever for the slots of a barrier stage that it has accepted.
+        Spark itself waits for ever for a frozen task, and for the `size` slots of a barrier stage
+        that it has accepted.
         """
-        tag, over, lost = f"gangline-{uuid.uuid4()}", threading.Event(), threading.Event()
+        tag, over, cancelled = f"gangline-{uuid.uuid4()}", threading.Event(), threading.Event()
 
         def watch() -> None:
             while not over.wait(_WATCH):
-                if self._settle(size, True, over) < size and not over.is_set():
-                    lost.set()
+                if (frozen() or self._settle(size, True, over) < size) and not over.is_set():
+                    cancelled.set()
                     self.context.cancelJobsWithTag(tag)
 
         watcher = threading.Thread(target=watch, name="gangline-slots", daemon=True)
         self.context.addJobTag(tag)
         watcher.start()
         try:
-            yield lost
+            yield cancelled
         finally:
             over.set()
             watcher.join()

@@ -10,7 +10,7 @@ from pyspark import RDD
 from pyspark.sql import DataFrame, SparkSession
 
 from gangline import GroupAborted
-from gangline.launch import Outcome, run_attempts
+from gangline.launch import Outcome, check_arguments, run_attempts
 from gangline.spark import _cluster
 from gangline.spark._shares import deal
 from gangline.spark._task import Task
@@ -41,7 +41,8 @@ def run(
     waits until no executor has come for `slot_timeout` seconds.
     """
     least = n if min_size is None else min_size
-    _check(fn, n, args, least, slot_timeout)
+    check_arguments(fn, n, args)
+    _check_slots(n, least, slot_timeout)
     session = _session(data)
     context = session.sparkContext
     _cluster.check_settings(context)
@@ -53,21 +54,23 @@ def run(
     slots = _cluster.Slots(context, least, n, slot_timeout)
     failures: list[GroupAborted] = []  # as Spark saw them
 
-    def start(settings: dict[str, Any]) -> list[Outcome]:
+    def start(settings: dict[str, Any], frozen: Callable[[], GroupAborted | None]) -> list[Outcome]:
         attempt, size = settings["generation"], slots.wait(rerun=bool(failures))
         task = Task(fn, args, settings | {"size": size}, schema)
-        with slots.watched(size) as slots_lost:
+        with slots.watched(size, frozen) as cancelled:
             try:
                 return [pickle.loads(row[0]) for row in _run_stage(session, task, data, size)]
             except pickle.PicklingError as error:
                 raise TypeError(f"fn and args cannot be sent to Spark's tasks: {error}") from error
             except Py4JJavaError as error:
                 report = error.java_exception.getMessage() or ""
-                if slots_lost.is_set():
+                if cancelled.is_set():
                     report = f"its executors no longer have slots for {size} tasks"
-                elif _TASK_FAILED not in report:
+                    failures.append(frozen() or _stage_failure(report, attempt))
+                elif _TASK_FAILED in report:
+                    failures.append(_stage_failure(report, attempt))
+                else:
                     raise
-        failures.append(_stage_failure(report, attempt))
         return [Outcome(None, failures[-1])]
 
     host, advertise = _cluster.coordinator_hosts(context)
@@ -81,15 +84,9 @@ def run(
         raise
 
 
-def _check(fn: object, n: object, args: object, least: object, slot_timeout: float) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
-    if not isinstance(n, int) or n < 1:
-        raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
+def _check_slots(n: int, least: object, slot_timeout: float) -> None:
     if not isinstance(least, int) or not 1 <= least <= n:
         raise ValueError(f"min_size must be a whole number from 1 to n ({n}), not {least!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
     if not isinstance(slot_timeout, int | float) or not slot_timeout >= 0:
         raise ValueError(f"slot_timeout must be 0 or more seconds, not {slot_timeout!r}")
 

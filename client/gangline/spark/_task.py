@@ -32,7 +32,12 @@ class Task:
         yield (self._run(iter(())),)
 
     def with_rows(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        yield pa.record_batch({"outcome": [self._run(batches)]})
+        assert self.schema is not None
+        names = self.schema.names
+        # The group lies within, so that it hears of a failure without waiting for a slow read.
+        with _fetched_ahead(batch.rename_columns(names) for batch in batches) as ahead:
+            outcome = self._run(ahead)
+        yield pa.record_batch({"outcome": [outcome]})
 
     def _run(self, batches: Iterator[pa.RecordBatch]) -> bytes:
         outcome = run_task(self._call, (batches,), **self.settings, **_place(TaskContext.get()))
@@ -43,13 +48,11 @@ class Task:
     def _call(self, group: gangline.Group, batches: Iterator[pa.RecordBatch]) -> Any:
         if self.schema is None:
             return self.fn(group, *self.args)
-        names = self.schema.names
-        with _fetched_ahead(batch.rename_columns(names) for batch in batches) as ahead:
-            # A reader insists on its batches' exact schema, which is Spark's to choose.
-            first = list(itertools.islice(ahead, 1))
-            schema = first[0].schema if first else self.schema
-            reader = pa.RecordBatchReader.from_batches(schema, itertools.chain(first, ahead))
-            return self.fn(group, reader, *self.args)
+        # A reader insists on its batches' exact schema, which is Spark's to choose.
+        first = list(itertools.islice(batches, 1))
+        schema = first[0].schema if first else self.schema
+        reader = pa.RecordBatchReader.from_batches(schema, itertools.chain(first, batches))
+        return self.fn(group, reader, *self.args)
 
 
 @contextlib.contextmanager
