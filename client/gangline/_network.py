@@ -53,8 +53,8 @@ def machine_of(settings: Settings) -> str:
 
 def place_peers(
     contacts: Sequence[Contact], rank: int, coordinator: str
-) -> tuple[list[tuple[str, int, str, int, int]], bool]:
-    """Returns the peers as the engine takes them, and whether ours outnumber our cores."""
+) -> tuple[list[tuple[str, int, str, int, int]], int]:
+    """Returns the peers as the engine takes them, and how many members share each of our cores."""
     hosts: dict[str | int, int] = {}
     machines: dict[str, int] = {}
     here = contacts[rank].machine.partition("/")[0]
@@ -74,7 +74,7 @@ def place_peers(
         )
     kernel = here.partition(":")[0]
     neighbours = sum(contact.machine.startswith(kernel) for contact in contacts)
-    return peers, neighbours > len(os.sched_getaffinity(0))
+    return peers, -(-neighbours // len(os.sched_getaffinity(0)))
 
 
 def _address_of(interface: str) -> str:

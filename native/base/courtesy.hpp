@@ -16,12 +16,13 @@ namespace gangline {
 
 class Courtesy {
  public:
-  // Returns false if the caller had better sleep.
-  bool yield(Clock::time_point now) {
+  // Returns false if the caller had better sleep. A yield may wait for each of the `sharers`, the
+  // members that take turns on this core, without counting as slow.
+  bool yield(Clock::time_point now, int sharers) {
     if (now < resume_) return false;
     sched_yield();
     const auto after = Clock::now();
-    if (after - now < kSlow) {
+    if (after - now < kSlow * sharers) {
       ++quick_;
     } else {
       pause_ = quick_ < kClose ? std::min<Clock::duration>(2 * pause_, kLongestPause) : kSlow;

@@ -45,15 +45,21 @@ class HostsPayload final : public Payload {
   std::array<Buffer, 2> chunks_;
 };
 
+// In shared memory a segment should stay in cache. Over loopback it should too, but more members
+// take turns on the cores, and longer turns are cheaper. Between machines a segment is all that a
+// link has in flight, so it is as large as a chunk allows.
+size_t segment_size(const Layout& layout) {
+  if (layout.one_host) return 128 * KiB;
+  return layout.one_machine && layout.team.size() == 2 ? 512 * KiB : kChunk;
+}
+
 void reduce_in_team(Lane& lane, Payload& payload, const Reducer& reducer, bool compress) {
   const Layout& layout = lane.layout();
   const Team& team = layout.team;
   const size_t small = layout.one_host ? 16 * KiB : 64 * KiB;
   if (team.size() > 1 && payload.size > std::max(small, team.size() * reducer.item_size)) {
-    // Within a machine a segment should stay in cache. Between machines it is all that a link has
-    // in flight, so it is as large as a chunk allows.
-    const size_t segment = layout.one_host ? 128 * KiB : layout.one_machine ? 512 * KiB : kChunk;
-    return reduce_round_ring(lane, team, payload, reducer, segment, compress && !layout.one_host);
+    return reduce_round_ring(lane, team, payload, reducer, segment_size(layout),
+                             compress && !layout.one_host);
   }
   for (size_t chunk = 0; chunk < payload.chunks(); ++chunk) {
     const Buffer data = payload.open(chunk);

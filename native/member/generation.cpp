@@ -2,11 +2,11 @@
 
 namespace gangline {
 
-void Generation::connect(std::vector<Peer> peers, bool crowded) {
+void Generation::connect(std::vector<Peer> peers, int sharers) {
   std::lock_guard lock(mutex_);
   if (connected_) return;
   peers_ = std::move(peers);
-  crowded_ = crowded;
+  sharers_ = sharers;
   connected_ = true;
 }
 

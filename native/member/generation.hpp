@@ -16,12 +16,12 @@ class Generation {
   Generation(const Identity& self, Seconds liveness_, Seconds call_timeout_)
       : identity(self), liveness(liveness_), call_timeout(call_timeout_) {}
 
-  // Gives the peers, by rank, once and before any collective. `crowded` says that the members of
-  // this machine outnumber its cores.
-  void connect(std::vector<Peer> peers, bool crowded);
+  // Gives the peers, by rank, once and before any collective. `sharers` is how many members of this
+  // machine there are for each core, rounded up.
+  void connect(std::vector<Peer> peers, int sharers);
   bool connected() const { return connected_; }
   const Peer& peer(int rank) const { return peers_[rank]; }
-  bool crowded() const { return crowded_; }
+  int sharers() const { return sharers_; }
 
   // Finds or makes a lane. `members` are its ranks in its own order, and include this member's.
   Lane& lane(uint64_t id, std::vector<int> members);
@@ -51,7 +51,7 @@ class Generation {
   std::vector<Lane*> all_lanes();
 
   std::vector<Peer> peers_;
-  bool crowded_ = false;
+  int sharers_ = 1;
   std::atomic<bool> connected_ = false;
   std::atomic<std::thread::id> caller_;
   std::atomic<bool> many_callers_ = false;

@@ -169,9 +169,10 @@ void Lane::rest(Pace& pace) {
   const auto now = Clock::now();
   if (pace.idle_since == Clock::time_point()) pace.idle_since = now;
   const auto idle = now - pace.idle_since;
-  if (idle < kSpin && !generation.crowded()) {
+  if (idle < kSpin && generation.sharers() == 1) {
     relax();
-  } else if (idle > (blocking_ ? kYield : kBackgroundYield) || !courtesy_.yield(now)) {
+  } else if (idle > (blocking_ ? kYield : kBackgroundYield) ||
+             !courtesy_.yield(now, generation.sharers())) {
     pace.slept = true;
     sleep();
   }

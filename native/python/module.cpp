@@ -185,12 +185,12 @@ void bind_generation(nb::module_& module) {
           [] { return make_unforkable<Generation>(Identity{}, Seconds(1), Seconds::max()); })
       .def_prop_ro("connected", &Generation::connected)
       .def("connect",
-           [](Generation& generation, const std::vector<Row>& rows, bool crowded) {
+           [](Generation& generation, const std::vector<Row>& rows, int sharers) {
              std::vector<Peer> peers;
              for (const auto& [address, port, socket, host, machine] : rows) {
                peers.push_back({address, port, socket, host, machine});
              }
-             generation.connect(std::move(peers), crowded);
+             generation.connect(std::move(peers), sharers);
            })
       .def("lane", &Generation::lane, nb::rv_policy::reference_internal)
       .def("finished",

@@ -49,7 +49,7 @@ class Gang {
       porters_.back()->admit(identity, std::bind_front(&Generation::deliver, generation));
       generations.push_back(generation);
     }
-    for (auto& generation : generations) generation->connect(peers, true);
+    for (auto& generation : generations) generation->connect(peers, 2);
   }
 
   ~Gang() {
