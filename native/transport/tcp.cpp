@@ -34,8 +34,14 @@ class TcpLink final : public Link {
   explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
     const int on = 1;
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    // Within a machine there is no congestion, and an algorithm that paces its packets only costs.
-    if (is_local(socket_)) setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    if (!is_local(socket_)) return;
+    // Within a machine there is no congestion and no delay. Pacing packets only costs, and buffers
+    // that grow as they please soon outgrow the cache.
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    const int size = 512 * KiB;
+    for (int buffer : {SO_SNDBUF, SO_RCVBUF}) {
+      setsockopt(socket_.get(), SOL_SOCKET, buffer, &size, sizeof size);
+    }
   }
 
   size_t send(Bytes head, Bytes body) override {
