@@ -83,7 +83,7 @@ class GroupBase:
 
     @property
     def spares(self) -> int:
-        """How many members waited for a place at the last barrier."""
+        """How many members waited for a place at the last barrier, exchange or split."""
         return self._lane.spares
 
     def abort(self, message: str = "no reason given") -> None:

@@ -3,10 +3,10 @@
 import os
 import time
 
-import gangline.elastic
 import numpy as np
 
 import gangline
+import gangline.elastic
 
 
 def train(group, state):

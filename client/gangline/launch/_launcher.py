@@ -38,7 +38,7 @@ class Options:
 def launch(job: Job, options: Options) -> int:
     """Runs this machine's part of a job. Raises `LaunchError` only before any task has started."""
     devices = reserve_devices(job, options.discovery)
-    _prepare_logs(job, options.handling.log_dir)
+    _prepare_logs(options.handling.log_dir)
     with contextlib.ExitStack() as stack:
         embedded = machines = None
         if options.address:
@@ -104,7 +104,7 @@ def _site(
     )
 
 
-def _prepare_logs(job: Job, directory: Path | None) -> None:
+def _prepare_logs(directory: Path | None) -> None:
     if directory is None:
         return
     try:
