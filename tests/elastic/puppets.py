@@ -80,6 +80,11 @@ def step_alone(group, state):
     state.commit()
 
 
+def meet(group, state):
+    """Fails in an ended generation. A step might still finish, on bytes that had been sent."""
+    group.barrier()
+
+
 def order(members, what):
     for member in members:
         member.tell(cloudpickle.dumps(what))

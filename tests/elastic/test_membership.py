@@ -13,6 +13,7 @@ from tests.elastic.puppets import (
     entries,
     finish,
     kill,
+    meet,
     order,
     puppet_that_stalls_in_transfer,
     step,
@@ -103,7 +104,7 @@ def expel_one_that_is_ahead(job, **settings):
     b.signal(signal.SIGSTOP)
     assert do([a], step) == [(0, 1, 1)]
     b.signal(signal.SIGCONT)
-    order([b], step)
+    order([b], meet)
     job.gang.await_state("spare", b)
     return a, b
 
@@ -129,7 +130,7 @@ def test_a_frozen_member_that_nobody_went_on_without_keeps_its_snapshot(job):
     order([a], step)
     job.gang.await_state("rejoining", a)
     b.signal(signal.SIGCONT)
-    order([b], step)
+    order([b], meet)
     assert entries([a, b]) == [(0, 2, 2), (1, 2, 2)]
 
 
@@ -197,7 +198,7 @@ def test_when_the_coordinator_is_gone_for_good_everybody_ends_after_join_timeout
     with serve():
         [a] = job.start(1, join_timeout=1)
         spare = job.add_spare()
-    order([a], lambda group, state: group.barrier())
+    order([a], meet)
     for member in (a, spare):
         with pytest.raises(gangline.JoinError, match=r"cannot reach the coordinator .* after 1 s"):
             member.result()
