@@ -23,7 +23,7 @@ import psutil
 from bench import chaos_gang, hosts, targets
 from bench.chaos_gang import SIZE, Gang, Member
 from bench.chaos_member import Work
-from gangline._bench.report import table
+from gangline.cli._benchmark.report import table
 
 LIVENESS = 0.5
 LONG_CUT = 5.0  # seconds; longer than a member waits for a silent coordinator

@@ -26,7 +26,7 @@ HANG = 45.0  # seconds
 
 _context = multiprocessing.get_context("forkserver")  # so that a new member costs milliseconds
 _context.set_forkserver_preload(
-    [__name__, "bench.targets", "psutil", "gangline._remote", "gangline.elastic"]
+    [__name__, "bench.targets", "psutil", "gangline._control.remote", "gangline.elastic"]
 )
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from bench.crew import NAMES
 from bench.peers import CROWDED, Row
-from gangline._bench.units import format_size
+from gangline.cli._benchmark.units import format_size
 
 COLOURS = {"gangline": "#1f6feb", "mpi": "#8c959f", "gloo": "#e3b341"}
 

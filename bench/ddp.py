@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import gangline
 from bench import targets
-from gangline._bench.report import table
+from gangline.cli._benchmark.report import table
 
 LAYERS = 6
 STEPS = 5  # in each turn

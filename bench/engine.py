@@ -24,8 +24,8 @@ from bench import crew, targets
 from bench.member import Member
 from bench.peers import PATHS
 from bench.targets import Target
-from gangline._bench.timing import Timing, measure
-from gangline._bench.work import Load, reduction
+from gangline.cli._benchmark.timing import Timing, measure
+from gangline.cli._benchmark.work import Load, reduction
 
 PIECES, PIECE_BYTES = 200, 4 << 10
 IDLE_SECONDS = 5

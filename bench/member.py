@@ -10,9 +10,9 @@ from multiprocessing.connection import Client
 from typing import ClassVar
 
 import gangline
-from gangline._bench import gloo
-from gangline._bench.timing import Library, Timing, measure
-from gangline._bench.work import COLLECTIVES, Load, reduction
+from gangline.cli._benchmark import gloo
+from gangline.cli._benchmark.timing import Library, Timing, measure
+from gangline.cli._benchmark.work import COLLECTIVES, Load, reduction
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from dataclasses import asdict, dataclass
 
 from bench import crew, targets
 from bench.targets import NO_SLOWER, Target
-from gangline._bench.report import format_time, table
-from gangline._bench.units import format_size, parse_size
+from gangline.cli._benchmark.report import format_time, table
+from gangline.cli._benchmark.units import format_size, parse_size
 
 PATHS = {"tcp": "TCP", "shm": "shared memory"}
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]

@@ -14,7 +14,7 @@ from functools import partial
 from bench import chaos_gang, hosts, targets
 from bench.chaos_gang import SIZE, Gang, Member
 from bench.chaos_member import Work
-from gangline._bench.report import table
+from gangline.cli._benchmark.report import table
 
 RECOVERY = 250.0  # milliseconds
 NAMING = 1.0  # seconds beyond `liveness`

@@ -21,7 +21,7 @@ from pathlib import Path
 from bench import targets
 from bench.crew import process
 from bench.targets import Target
-from gangline._bench.report import table
+from gangline.cli._benchmark.report import table
 
 _WORKERS = 4
 _WORKER = str(Path(__file__).with_name("startup_worker.py"))

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from gangline._bench.report import table
+from gangline.cli._benchmark.report import table
 
 NO_SLOWER = 1 / 1.05  # a speed-up that allows 5% for noise
 

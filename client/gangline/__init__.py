@@ -7,7 +7,7 @@ with gangline.join() as group:
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from gangline._errors import (
+from gangline._control.errors import (
     CallMismatch,
     CallTimeout,
     GanglineError,
@@ -32,12 +32,17 @@ __all__ = [
 if TYPE_CHECKING:
     from gangline import aio as aio
     from gangline import elastic as elastic
-    from gangline._facts import TaskInfo
-    from gangline._group import Group, join
+    from gangline._ops.group import Group, join
+    from gangline._ops.group_base import TaskInfo
     from gangline.launch import run
 else:
     # The rest loads on first use, so that the launcher starts its tasks without importing numpy.
-    _HOMES = {"Group": "_group", "join": "_group", "TaskInfo": "_facts", "run": "launch"}
+    _HOMES = {
+        "Group": "_ops.group",
+        "join": "_ops.group",
+        "TaskInfo": "_ops.group_base",
+        "run": "launch",
+    }
     _MODULES = ("aio", "cuda", "elastic", "launch", "lightgbm", "ray", "spark", "torch")
 
     def __getattr__(name: str) -> object:

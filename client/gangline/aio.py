@@ -10,11 +10,11 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
-from gangline import _collectives, _meetings
-from gangline._facts import GroupBase, TaskInfo
-from gangline._membership import Membership
-from gangline._session import Session, open_session
-from gangline._settings import Options, resolve
+from gangline._control.membership import Membership
+from gangline._control.session import Session, open_session
+from gangline._control.settings import Options, resolve
+from gangline._ops import collectives, control_calls
+from gangline._ops.group_base import GroupBase, TaskInfo
 
 __all__ = ["Group", "join"]
 
@@ -28,10 +28,10 @@ class Group(GroupBase):
         return await _in_thread(self._task_infos)
 
     async def barrier(self, name: str | None = None, *, timeout: float | None = None) -> None:
-        await self._outcome(self._lane.submit(timeout, _meetings.barrier, name))
+        await self._outcome(self._lane.submit(timeout, control_calls.barrier, name))
 
     async def exchange(self, value: object, *, timeout: float | None = None) -> list[Any]:
-        return await self._outcome(self._lane.submit(timeout, _meetings.exchange, value))
+        return await self._outcome(self._lane.submit(timeout, control_calls.exchange, value))
 
     async def all_reduce(
         self,
@@ -46,29 +46,29 @@ class Group(GroupBase):
         return await self._outcome(started)
 
     async def broadcast(self, x: _T, root: int = 0, *, timeout: float | None = None) -> _T:
-        await self._outcome(self._lane.submit(timeout, _collectives.broadcast, x, root))
+        await self._outcome(self._lane.submit(timeout, collectives.broadcast, x, root))
         return x
 
     async def all_gather(self, x: Any, *, timeout: float | None = None) -> Any:
-        return await self._outcome(self._lane.submit(timeout, _collectives.all_gather, x))
+        return await self._outcome(self._lane.submit(timeout, collectives.all_gather, x))
 
     async def reduce_scatter(self, x: Any, op: str = "sum", *, timeout: float | None = None) -> Any:
-        return await self._outcome(self._lane.submit(timeout, _collectives.reduce_scatter, x, op))
+        return await self._outcome(self._lane.submit(timeout, collectives.reduce_scatter, x, op))
 
     async def all_to_all(self, xs: Sequence[Any], *, timeout: float | None = None) -> list[Any]:
-        return await self._outcome(self._lane.submit(timeout, _collectives.all_to_all, xs))
+        return await self._outcome(self._lane.submit(timeout, collectives.all_to_all, xs))
 
     async def send(self, x: Any, dst: int, *, timeout: float | None = None) -> None:
-        await self._outcome(self._pair(dst, sending=True).submit(timeout, _collectives.message, x))
+        await self._outcome(self._pair(dst, sending=True).submit(timeout, collectives.message, x))
 
     async def recv(self, x: _T, src: int, *, timeout: float | None = None) -> _T:
-        await self._outcome(self._pair(src, sending=False).submit(timeout, _collectives.message, x))
+        await self._outcome(self._pair(src, sending=False).submit(timeout, collectives.message, x))
         return x
 
     async def split(
         self, color: int | None, *, key: int = 0, timeout: float | None = None
     ) -> Self | None:
-        found = await self._outcome(self._lane.submit(timeout, _meetings.split, color, key))
+        found = await self._outcome(self._lane.submit(timeout, control_calls.split, color, key))
         return self._part(found)
 
     async def rejoin(self) -> Self:

@@ -73,11 +73,11 @@ Origin::Origin() : forks_(forks) { registry(); }
 
 bool Origin::forked() const { return forks_ != forks; }
 
-Bell::Bell() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
+WakeupFd::WakeupFd() : fd_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
 
-void Bell::ring() const { eventfd_write(fd(), 1); }
+void WakeupFd::signal() const { eventfd_write(fd(), 1); }
 
-void Bell::hush() const {
+void WakeupFd::drain() const {
   eventfd_t count;
   eventfd_read(fd(), &count);
 }

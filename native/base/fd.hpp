@@ -40,12 +40,12 @@ class Origin {
 };
 
 // Wakes a thread that polls `fd()`.
-class Bell {
+class WakeupFd {
  public:
-  Bell();
+  WakeupFd();
   int fd() const { return fd_.get(); }
-  void ring() const;
-  void hush() const;
+  void signal() const;
+  void drain() const;
 
  private:
   Fd fd_;

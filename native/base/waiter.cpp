@@ -29,15 +29,15 @@ void Waiter::nap(std::vector<pollfd>& fds) {
   check(now);
   napped_ = now;
   const Seconds length = std::min<Seconds>(kNap, timeout_ - (now - started_));
-  fds.push_back({bell_.fd(), POLLIN, 0});
+  fds.push_back({wakeup_.fd(), POLLIN, 0});
   poll(fds.data(), fds.size(), static_cast<int>(std::ceil(length.count() * 1000)));
-  if (fds.back().revents) bell_.hush();
+  if (fds.back().revents) wakeup_.drain();
   fds.pop_back();
 }
 
-bool Waiter::wait_for(int fd, short events, Seconds patience) {
+bool Waiter::wait_for(int fd, short events, Seconds timeout) {
   std::vector<pollfd> fds{{fd, events, 0}};
-  for (Seconds waited{}; waited < patience;) {
+  for (Seconds waited{}; waited < timeout;) {
     const auto before = Clock::now();
     nap(fds);
     if (fds[0].revents) return true;

@@ -29,17 +29,17 @@ class Waiter {
   // Sleeps until one of `fds` is ready or `wake()` is called, for one nap at most.
   void nap(std::vector<pollfd>& fds);
 
-  // Sleeps until `fd` is ready, and returns false if that takes longer than `patience`. Time in
+  // Sleeps until `fd` is ready, and returns false if that takes longer than `timeout`. Time in
   // which this process was stopped does not count.
-  bool wait_for(int fd, short events, Seconds patience = Seconds::max());
+  bool wait_for(int fd, short events, Seconds timeout = Seconds::max());
 
   // These two may be called from any thread.
-  void wake() const { bell_.ring(); }
+  void wake() const { wakeup_.signal(); }
   bool napping(Clock::time_point now) const { return now - napped_.load() < 4 * kNap; }
 
  private:
   const std::atomic<bool>& ended_;
-  Bell bell_;
+  WakeupFd wakeup_;
   Seconds timeout_{};
   Clock::time_point started_, interrupted_;
   std::atomic<Clock::time_point> napped_{};

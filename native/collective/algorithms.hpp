@@ -7,12 +7,13 @@
 namespace gangline {
 
 // One round: everybody sends everything to everybody.
-void reduce_directly(Lane&, const Team&, Buffer, const Reducer&);
+void reduce_directly(Communicator&, const Team&, Buffer, const Reducer&);
 
 // log2(size) rounds, each with the whole array.
-void reduce_by_doubling(Lane&, const Team&, Buffer, const Reducer&);
+void reduce_by_doubling(Communicator&, const Team&, Buffer, const Reducer&);
 
 // Each link carries the array less than twice. There is at least one element for each member.
-void reduce_round_ring(Lane&, const Team&, Payload&, const Reducer&, size_t segment, bool compress);
+void reduce_round_ring(Communicator&, const Team&, Payload&, const Reducer&, size_t segment,
+                       bool compress);
 
 }  // namespace gangline

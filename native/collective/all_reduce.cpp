@@ -12,7 +12,7 @@ namespace {
 // and on closing goes back to everybody there.
 class HostsPayload final : public Payload {
  public:
-  HostsPayload(Lane& lane, Payload& own, const Reducer& reducer)
+  HostsPayload(Communicator& lane, Payload& own, const Reducer& reducer)
       : Payload(own.size), lane_(lane), own_(own), reducer_(reducer) {}
 
   Buffer open(size_t chunk) override {
@@ -39,7 +39,7 @@ class HostsPayload final : public Payload {
   }
 
  private:
-  Lane& lane_;
+  Communicator& lane_;
   Payload& own_;
   const Reducer& reducer_;
   std::array<Buffer, 2> chunks_;
@@ -53,7 +53,7 @@ size_t segment_size(const Layout& layout) {
   return layout.one_machine && layout.team.size() == 2 ? 512 * KiB : kChunk;
 }
 
-void reduce_in_team(Lane& lane, Payload& payload, const Reducer& reducer, bool compress) {
+void reduce_in_team(Communicator& lane, Payload& payload, const Reducer& reducer, bool compress) {
   const Layout& layout = lane.layout();
   const Team& team = layout.team;
   const size_t small = layout.one_host ? 16 * KiB : 64 * KiB;
@@ -75,7 +75,7 @@ void reduce_in_team(Lane& lane, Payload& payload, const Reducer& reducer, bool c
 
 }  // namespace
 
-void all_reduce(Lane& lane, Payload& payload, const Reducer& reducer, bool compress) {
+void all_reduce(Communicator& lane, Payload& payload, const Reducer& reducer, bool compress) {
   const Layout& layout = lane.layout();
   if (layout.leader != lane.me) {
     send_and_receive(lane, &payload, layout.leader, &payload, layout.leader);
@@ -87,7 +87,7 @@ void all_reduce(Lane& lane, Payload& payload, const Reducer& reducer, bool compr
   }
 }
 
-void agree(Lane& lane) {
+void agree(Communicator& lane) {
   HostPayload nothing(lane, {});
   all_reduce(lane, nothing, reducer_for(Dtype::u8, Op::sum));
 }

@@ -13,7 +13,7 @@ size_t total_size(std::span<const Piece> pieces) {
 
 }  // namespace
 
-HostPayload::HostPayload(Lane& lane, std::span<const Piece> pieces)
+HostPayload::HostPayload(Communicator& lane, std::span<const Piece> pieces)
     : Payload(total_size(pieces)), lane_(lane), pieces_(pieces) {}
 
 // Visits the parts of pieces that make up the next `bytes`, each with its offset among them.

@@ -11,7 +11,7 @@
 
 #include <algorithm>
 
-#include "member/lane.hpp"
+#include "member/communicator.hpp"
 
 namespace gangline {
 
@@ -47,7 +47,7 @@ struct Piece {
 // Arrays in host memory, end to end. A chunk that lies within one of them is used where it is.
 class HostPayload final : public Payload {
  public:
-  HostPayload(Lane&, std::span<const Piece>);
+  HostPayload(Communicator&, std::span<const Piece>);
 
   Buffer open(size_t chunk) override;
   void close(size_t chunk) override;
@@ -60,7 +60,7 @@ class HostPayload final : public Payload {
   template <class Visit>
   void walk(Cursor&, size_t bytes, Visit);
 
-  Lane& lane_;
+  Communicator& lane_;
   const std::span<const Piece> pieces_;
   Cursor opened_, closed_;
 };

@@ -16,8 +16,8 @@ namespace {
 
 class Ring {
  public:
-  Ring(Lane& lane, const Team& team, Payload& payload, const Reducer& reducer, size_t segment,
-       bool compress)
+  Ring(Communicator& lane, const Team& team, Payload& payload, const Reducer& reducer,
+       size_t segment, bool compress)
       : lane_(lane),
         team_(team),
         payload_(payload),
@@ -144,7 +144,7 @@ class Ring {
     }
   }
 
-  Lane& lane_;
+  Communicator& lane_;
   const Team& team_;
   Payload& payload_;
   const Reducer& reducer_;
@@ -161,8 +161,8 @@ class Ring {
 
 }  // namespace
 
-void reduce_round_ring(Lane& lane, const Team& team, Payload& payload, const Reducer& reducer,
-                       size_t segment, bool compress) {
+void reduce_round_ring(Communicator& lane, const Team& team, Payload& payload,
+                       const Reducer& reducer, size_t segment, bool compress) {
   Ring(lane, team, payload, reducer, segment, compress).run();
 }
 

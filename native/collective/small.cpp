@@ -8,7 +8,7 @@
 
 namespace gangline {
 
-void reduce_directly(Lane& lane, const Team& team, Buffer data, const Reducer& reducer) {
+void reduce_directly(Communicator& lane, const Team& team, Buffer data, const Reducer& reducer) {
   const size_t size = data.size();
   const Buffer all = lane.scratch(kReceived, size * team.size());
   std::vector<Outgoing> sends;
@@ -33,7 +33,7 @@ void reduce_directly(Lane& lane, const Team& team, Buffer data, const Reducer& r
 
 // Doubling needs a power of two of *players*. The first members pair up until there are that many:
 // the odd one of a pair hands its array to the even one, and gets the result from it.
-void reduce_by_doubling(Lane& lane, const Team& team, Buffer data, const Reducer& reducer) {
+void reduce_by_doubling(Communicator& lane, const Team& team, Buffer data, const Reducer& reducer) {
   const int players = std::bit_floor(unsigned(team.size())), pairs = team.size() - players;
   const bool paired = team.me < 2 * pairs;
   const int me = paired ? team.me / 2 : team.me - pairs;

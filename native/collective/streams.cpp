@@ -15,7 +15,7 @@ struct Stream {
   size_t chunk = 0;
   Transfer transfer{};  // with no channel between chunks
 
-  Stream(Lane& lane, Payload* payload, int seat)
+  Stream(Communicator& lane, Payload* payload, int seat)
       : channel(payload ? &lane.channel(seat) : nullptr), chunks(payload ? payload->chunks() : 0) {}
 
   bool over() const { return chunk == chunks; }
@@ -32,7 +32,7 @@ struct Stream {
 
 }  // namespace
 
-void send_and_receive(Lane& lane, Payload* outgoing, int to, Payload* incoming, int from) {
+void send_and_receive(Communicator& lane, Payload* outgoing, int to, Payload* incoming, int from) {
   Stream<Outgoing> out(lane, outgoing, to);
   Stream<Incoming> in(lane, incoming, from);
   const bool same = outgoing == incoming;
@@ -58,7 +58,7 @@ void send_and_receive(Lane& lane, Payload* outgoing, int to, Payload* incoming, 
 
 // Each member passes bytes on as they arrive. A small payload goes down a binary tree, for few
 // hops, and a large one down a chain, so that no member sends it twice.
-void broadcast(Lane& lane, Payload& payload, int root) {
+void broadcast(Communicator& lane, Payload& payload, int root) {
   const int fan = payload.size <= 64 * KiB ? 2 : 1;
   const int place = (lane.me - root + lane.size) % lane.size;
   auto channel_to = [&](int other) { return &lane.channel((other + root) % lane.size); };
@@ -79,7 +79,7 @@ void broadcast(Lane& lane, Payload& payload, int root) {
 }
 
 // The first half of the ring, a chunk at a time, leaving the inputs as they are.
-void reduce_scatter(Lane& lane, std::span<Payload* const> inputs, Payload& output,
+void reduce_scatter(Communicator& lane, std::span<Payload* const> inputs, Payload& output,
                     const Reducer& reducer) {
   auto behind = [&](int distance) { return (lane.me - distance + lane.size) % lane.size; };
   Channel* next = &lane.channel(behind(-1));

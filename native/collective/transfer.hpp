@@ -2,7 +2,7 @@
 // true once the transfer is complete. Even an empty transfer carries the call's signature.
 #pragma once
 
-#include "member/lane.hpp"
+#include "member/communicator.hpp"
 
 namespace gangline {
 
@@ -54,7 +54,7 @@ struct Absorbing {
 
 // Drives transfers side by side until all are complete.
 template <class... Transfers>
-void complete(Lane& lane, Transfers&&... transfers) {
+void complete(Communicator& lane, Transfers&&... transfers) {
   lane.drive([&] {
     bool done = true;
     ((done &= transfers.pump()), ...);

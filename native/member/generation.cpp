@@ -10,11 +10,11 @@ void Generation::connect(std::vector<Peer> peers, int sharers) {
   connected_ = true;
 }
 
-Lane& Generation::lane(uint64_t id, std::vector<int> members) {
+Communicator& Generation::lane(uint64_t id, std::vector<int> members) {
   note_caller();  // the thread that joined may yet make calls
   std::lock_guard lock(mutex_);
   if (!lanes_.contains(id))
-    lanes_.emplace(id, std::make_unique<Lane>(*this, id, std::move(members)));
+    lanes_.emplace(id, std::make_unique<Communicator>(*this, id, std::move(members)));
   return *lanes_.at(id);
 }
 
@@ -30,28 +30,28 @@ std::unique_ptr<Link> Generation::claim(uint64_t lane, int from) {
   return found ? std::move(found.mapped()) : nullptr;
 }
 
-std::vector<Lane*> Generation::all_lanes() {
+std::vector<Communicator*> Generation::all_lanes() {
   std::lock_guard lock(mutex_);
-  std::vector<Lane*> lanes;
+  std::vector<Communicator*> lanes;
   for (auto& [id, lane] : lanes_) lanes.push_back(lane.get());
   return lanes;
 }
 
 void Generation::end() {
   ended = true;
-  for (Lane* lane : all_lanes()) lane->wake();
+  for (Communicator* lane : all_lanes()) lane->wake();
 }
 
 void Generation::close() {
   end();
-  for (Lane* lane : all_lanes()) lane->close();
+  for (Communicator* lane : all_lanes()) lane->close();
   std::lock_guard lock(mutex_);
   unclaimed_.clear();
 }
 
 std::vector<Position> Generation::positions() {
   std::vector<Position> positions;
-  for (Lane* lane : all_lanes()) {
+  for (Communicator* lane : all_lanes()) {
     positions.push_back(lane->position());
     positions.back().blocking &= !many_callers_;
   }

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "member/lane.hpp"
+#include "member/communicator.hpp"
 #include "transport/dial.hpp"
 
 namespace gangline {
@@ -24,7 +24,7 @@ class Generation {
   int sharers() const { return sharers_; }
 
   // Finds or makes a lane. `members` are its ranks in its own order, and include this member's.
-  Lane& lane(uint64_t id, std::vector<int> members);
+  Communicator& lane(uint64_t id, std::vector<int> members);
 
   // A link that a peer has opened waits here until its lane needs it.
   void deliver(uint64_t lane, int from, std::unique_ptr<Link>);
@@ -48,7 +48,7 @@ class Generation {
   std::atomic<bool> ended = false;
 
  private:
-  std::vector<Lane*> all_lanes();
+  std::vector<Communicator*> all_lanes();
 
   std::vector<Peer> peers_;
   int sharers_ = 1;
@@ -56,7 +56,7 @@ class Generation {
   std::atomic<std::thread::id> caller_;
   std::atomic<bool> many_callers_ = false;
   std::mutex mutex_;  // guards the rest
-  std::map<uint64_t, std::unique_ptr<Lane>> lanes_;
+  std::map<uint64_t, std::unique_ptr<Communicator>> lanes_;
   std::map<std::pair<uint64_t, int>, std::unique_ptr<Link>> unclaimed_;
 };
 

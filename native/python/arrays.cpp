@@ -54,7 +54,7 @@ Buffer buffer_or_none(nb::handle object) {
 // Chunks that Python stages in host memory, for an array on a GPU.
 class StagedPayload final : public Payload {
  public:
-  StagedPayload(Lane& lane, nb::handle stage)
+  StagedPayload(Communicator& lane, nb::handle stage)
       : Payload(nb::cast<size_t>(stage.attr("nbytes"))), lane_(lane), stage_(stage) {}
 
   Buffer open(size_t chunk) override {
@@ -70,13 +70,13 @@ class StagedPayload final : public Payload {
 
  private:
   struct Visit {
-    explicit Visit(Lane& visited) : lane((visited.set_waiting_for_device(true), visited)) {}
+    explicit Visit(Communicator& visited) : lane((visited.set_waiting_for_device(true), visited)) {}
     ~Visit() { lane.set_waiting_for_device(false); }
-    Lane& lane;
+    Communicator& lane;
     nb::gil_scoped_acquire gil;
   };
 
-  Lane& lane_;
+  Communicator& lane_;
   nb::handle stage_;
 };
 
@@ -118,7 +118,7 @@ bool PlainReduction::read_array(PyObject* object, Piece& piece) {
   return true;
 }
 
-PythonPayload::PythonPayload(Lane& lane, nb::handle description) {
+PythonPayload::PythonPayload(Communicator& lane, nb::handle description) {
   if (description.is_none()) return;
   if (!nb::isinstance<nb::list>(description)) {
     payload_ = std::make_unique<StagedPayload>(lane, description);

@@ -45,7 +45,7 @@ class PlainReduction {
 // None, or else an object with `nbytes`, `open(chunk) -> address` and `close(chunk)`.
 class PythonPayload {
  public:
-  PythonPayload(Lane&, nb::handle description);
+  PythonPayload(Communicator&, nb::handle description);
 
   Payload* get() const { return payload_.get(); }  // null for None
 

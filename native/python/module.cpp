@@ -13,9 +13,9 @@
 #include <cstring>
 
 #include "collective/collectives.hpp"
-#include "member/pulse.hpp"
+#include "member/heartbeat.hpp"
 #include "python/arrays.hpp"
-#include "transport/porter.hpp"
+#include "transport/acceptor.hpp"
 
 namespace gangline {
 namespace {
@@ -51,7 +51,7 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() < 0) throw nb::python_error();
 }
 
-void reduce(Lane& lane, uint64_t number, const PlainReduction& call, bool blocking) {
+void reduce(Communicator& lane, uint64_t number, const PlainReduction& call, bool blocking) {
   lane.run(number, call.signature, lane.generation.call_timeout, blocking, [&] {
     HostPayload payload(lane, call.pieces());
     all_reduce(lane, payload, *call.reducer);
@@ -73,8 +73,8 @@ struct Posted {
 
 // The threads that last as long as a connection to the coordinator.
 struct Member {
-  std::shared_ptr<Porter> porter;
-  std::shared_ptr<Pulse> pulse;
+  std::shared_ptr<Acceptor> acceptor;
+  std::shared_ptr<Heartbeat> heartbeat;
   Seconds liveness;
 };
 
@@ -95,26 +95,26 @@ void bind_fault(nb::module_& module) {
       type);
 }
 
-void bind_calls(nb::class_<Lane>& lane_type) {
-  lane_type.def_ro("id", &Lane::id)
-      .def("take_number", &Lane::take_number)
-      .def("skip", &Lane::skip)
+void bind_calls(nb::class_<Communicator>& lane_type) {
+  lane_type.def_ro("id", &Communicator::id)
+      .def("take_number", &Communicator::take_number)
+      .def("skip", &Communicator::skip)
       .def(
           "enter",
-          [](Lane& lane, uint64_t number, const Signature& signature, double timeout,
+          [](Communicator& lane, uint64_t number, const Signature& signature, double timeout,
              bool blocking) { lane.enter(number, signature, Seconds(timeout), blocking); },
           WithoutGil())
-      .def("leave", &Lane::leave)
-      .def("check", &Lane::check)
-      .def("set_waiting_for_device", &Lane::set_waiting_for_device)
+      .def("leave", &Communicator::leave)
+      .def("check", &Communicator::check)
+      .def("set_waiting_for_device", &Communicator::set_waiting_for_device)
       .def("last_call",
-           [](Lane& lane) {
+           [](Communicator& lane) {
              const Signature signature = lane.position().signature;
              return std::pair(signature.call, signature.describe());
            })
       .def(
           "reduce_plainly",
-          [](Lane& lane, nb::handle arrays, nb::handle op) {
+          [](Communicator& lane, nb::handle arrays, nb::handle op) {
             PlainReduction call;
             if (!lane.generation.connected() || !call.read(arrays, op)) return false;
             const uint64_t number = lane.take_number();
@@ -125,7 +125,7 @@ void bind_calls(nb::class_<Lane>& lane_type) {
           nb::arg().none(), nb::arg().none())
       .def(
           "post_plainly",
-          [](Lane& lane, nb::handle arrays, nb::handle op) -> Posted* {
+          [](Communicator& lane, nb::handle arrays, nb::handle op) -> Posted* {
             auto posted = std::make_unique<Posted>();
             if (!lane.generation.connected() || !posted->call.read(arrays, op)) return nullptr;
             posted->arrays = nb::borrow(arrays);
@@ -140,10 +140,10 @@ void bind_calls(nb::class_<Lane>& lane_type) {
           nb::arg().none(), nb::arg().none(), nb::rv_policy::take_ownership);
 }
 
-void bind_collectives(nb::class_<Lane>& lane_type) {
+void bind_collectives(nb::class_<Communicator>& lane_type) {
   lane_type.def("agree", agree, WithoutGil())
       .def("all_reduce",
-           [](Lane& lane, nb::handle data, std::string_view dtype, std::string_view op,
+           [](Communicator& lane, nb::handle data, std::string_view dtype, std::string_view op,
               bool compress) {
              const PythonPayload payload(lane, data);
              const Reducer& reducer = reducer_named(dtype, op);
@@ -151,13 +151,13 @@ void bind_collectives(nb::class_<Lane>& lane_type) {
              all_reduce(lane, *payload.get(), reducer, compress);
            })
       .def("broadcast",
-           [](Lane& lane, nb::handle data, int root) {
+           [](Communicator& lane, nb::handle data, int root) {
              const PythonPayload payload(lane, data);
              nb::gil_scoped_release release;
              broadcast(lane, *payload.get(), root);
            })
       .def("reduce_scatter",
-           [](Lane& lane, nb::list parts, nb::handle result, std::string_view dtype,
+           [](Communicator& lane, nb::list parts, nb::handle result, std::string_view dtype,
               std::string_view op) {
              std::vector<PythonPayload> owners;
              std::vector<Payload*> inputs;
@@ -169,7 +169,7 @@ void bind_collectives(nb::class_<Lane>& lane_type) {
            })
       .def(
           "send_and_receive",
-          [](Lane& lane, nb::handle out, int to, nb::handle in, int from) {
+          [](Communicator& lane, nb::handle out, int to, nb::handle in, int from) {
             const PythonPayload outgoing(lane, out), incoming(lane, in);
             nb::gil_scoped_release release;
             send_and_receive(lane, outgoing.get(), to, incoming.get(), from);
@@ -207,14 +207,14 @@ void bind_generation(nb::module_& module) {
 void bind_member(nb::module_& module) {
   nb::class_<Member>(module, "Member")
       .def("__init__",
-           [](Member* self, const std::vector<int>& listeners, int pulse, int control,
-              double liveness, double patience) {
+           [](Member* self, const std::vector<int>& listeners, int heartbeat, int control,
+              double liveness, double timeout) {
              std::vector<Fd> fds;
              for (int fd : listeners) fds.push_back(duplicate(fd));
              keep_from_children(control);
-             new (self) Member{make_unforkable<Porter>(std::move(fds), Seconds(patience)),
-                               make_unforkable<Pulse>(duplicate(pulse), duplicate(control),
-                                                      Seconds(liveness), Seconds(patience)),
+             new (self) Member{make_unforkable<Acceptor>(std::move(fds), Seconds(timeout)),
+                               make_unforkable<Heartbeat>(duplicate(heartbeat), duplicate(control),
+                                                          Seconds(liveness), Seconds(timeout)),
                                Seconds(liveness)};
            })
       .def("begin",
@@ -225,17 +225,17 @@ void bind_member(nb::module_& module) {
              std::memcpy(identity.secret.data(), secret.data(), sizeof(Secret));
              auto generation =
                  make_unforkable<Generation>(identity, member.liveness, Seconds(call_timeout));
-             member.porter->admit(identity, std::bind_front(&Generation::deliver, generation));
-             member.pulse->follow(generation, Seconds(beat));
+             member.acceptor->admit(identity, std::bind_front(&Generation::deliver, generation));
+             member.heartbeat->follow(generation, Seconds(beat));
              return generation;
            })
       .def("forget",
            [](Member& member) {
-             member.porter->expect();
-             member.pulse->follow(nullptr, member.liveness / 4);
+             member.acceptor->expect();
+             member.heartbeat->follow(nullptr, member.liveness / 4);
            })
-      .def_prop_ro("unanswered", [](Member& member) { return member.pulse->unanswered(); })
-      .def("close", [](Member& member) { member.porter = nullptr, member.pulse = nullptr; });
+      .def_prop_ro("unanswered", [](Member& member) { return member.heartbeat->unanswered(); })
+      .def("close", [](Member& member) { member.acceptor = nullptr, member.heartbeat = nullptr; });
 }
 
 }  // namespace
@@ -268,7 +268,7 @@ NB_MODULE(_native, module) {
   nb::class_<Posted>(module, "Posted")
       .def("wait", [](Posted& posted) { posted.done.get(); }, WithoutGil());
 
-  nb::class_<Lane> lane_type(module, "Lane");
+  nb::class_<Communicator> lane_type(module, "Communicator");
   bind_fault(module);
   bind_calls(lane_type);
   bind_collectives(lane_type);

@@ -22,10 +22,10 @@ Fd start_connecting(const sockaddr* address, socklen_t size) {
   return fd;
 }
 
-uint64_t read_word(const Fd& fd, Waiter& waiter, Seconds patience = Seconds::max()) {
+uint64_t read_word(const Fd& fd, Waiter& waiter, Seconds timeout = Seconds::max()) {
   uint64_t word;
   for (Buffer rest = buffer_of(word); !rest.empty();) {
-    if (!waiter.wait_for(fd.get(), POLLIN, patience)) fail(ETIMEDOUT, "connect");
+    if (!waiter.wait_for(fd.get(), POLLIN, timeout)) fail(ETIMEDOUT, "connect");
     const int size = checked(recv(fd.get(), rest.data(), rest.size(), 0), "connect");
     if (size == 0) fail(ECONNRESET, "handshake");
     rest = rest.subspan(size);
@@ -35,7 +35,7 @@ uint64_t read_word(const Fd& fd, Waiter& waiter, Seconds patience = Seconds::max
 
 void shake_hands(const Dial& dial, const Fd& fd, const Fd& segment) {
   Hello hello =
-      Hello::make(dial.self, dial.lane, dial.to, read_word(fd, dial.waiter, dial.patience));
+      Hello::make(dial.self, dial.lane, dial.to, read_word(fd, dial.waiter, dial.timeout));
   dial.challenged();
   iovec part{&hello, sizeof hello};
   alignas(cmsghdr) char rights[CMSG_SPACE(sizeof(int))]{};

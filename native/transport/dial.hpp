@@ -1,4 +1,4 @@
-// Opens a link to another member's Porter.
+// Opens a link to another member's Acceptor.
 #pragma once
 
 #include <functional>
@@ -24,7 +24,7 @@ struct Dial {
   const Peer& peer;
   size_t pipe_capacity;  // 0 for TCP alone
   Waiter& waiter;
-  Seconds patience;                  // for the peer's challenge
+  Seconds timeout;                   // for the peer's challenge
   std::function<void()> challenged;  // from then on, the coordinator can see what is awaited
 
   // Uses shared memory if both sides can map it, or else TCP. Throws std::system_error.

@@ -16,7 +16,7 @@ FAKE_CUPY = """
 from types import SimpleNamespace as Names
 import numpy as np
 import gangline
-from gangline._bench import gloo
+from gangline.cli._benchmark import gloo
 
 class Array(np.ndarray):
     def get(self):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from bench import chart, crew, peers
-from gangline._bench.timing import Timing
+from gangline.cli._benchmark.timing import Timing
 
 
 def verdicts(path, sizes, **microseconds):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from gangline._bench.timing import Library, measure
-from gangline._bench.units import format_size, parse_size
-from gangline._bench.work import Load, reduction
+from gangline.cli._benchmark.timing import Library, measure
+from gangline.cli._benchmark.units import format_size, parse_size
+from gangline.cli._benchmark.work import Load, reduction
 
 
 def alone(barrier=lambda: None):

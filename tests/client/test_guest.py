@@ -18,7 +18,8 @@ import psutil
 import pytest
 
 import gangline
-from gangline import GroupAborted, JoinError, _connection
+from gangline import GroupAborted, JoinError
+from gangline._control import connection
 from tests.support.gang import hear, tell, verdict
 
 WAITS = {
@@ -263,14 +264,14 @@ def test_a_script_that_never_closes_exits_quietly_and_in_good_order(gang, ending
 def test_a_coordinator_lost_between_the_two_connections_leaves_none_unclosed(
     gang, monkeypatch, caplog
 ):
-    upgrade = _connection._upgrade
+    upgrade = connection._upgrade
 
     async def fail_once(pulse, address, headers):
-        monkeypatch.setattr(_connection, "_upgrade", upgrade)
+        monkeypatch.setattr(connection, "_upgrade", upgrade)
         error = ConnectionRefusedError()  # a cycle with this frame, as asyncio's errors make
         raise error
 
-    monkeypatch.setattr(_connection, "_upgrade", fail_once)
+    monkeypatch.setattr(connection, "_upgrade", fail_once)
     with gangline.join(gang.address, group=gang.name(), size=1):
         gc.collect()
     assert not caplog.records

@@ -3,7 +3,7 @@ import pytest
 
 import gangline
 from gangline import JoinError
-from gangline._settings import port_range, resolve, split_address
+from gangline._control.settings import port_range, resolve, split_address
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}

@@ -122,6 +122,6 @@ def test_a_real_cuda_error_is_the_cause(gang):
 
 
 def test_the_status_page_can_learn_how_busy_the_gpu_is():
-    from gangline._usage import measure
+    from gangline._control.usage import measure
 
     assert 0 <= measure(["0"])["0"] <= 1

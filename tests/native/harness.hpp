@@ -11,7 +11,7 @@
 
 #include "collective/collectives.hpp"
 #include "member/generation.hpp"
-#include "transport/porter.hpp"
+#include "transport/acceptor.hpp"
 
 #define EXPECT(condition) \
   if (!(condition))       \
@@ -45,8 +45,8 @@ class Gang {
           peers.emplace_back(Peer{"127.0.0.1", 0, std::to_string(random_word()), hosts[rank], 0});
       const Identity identity{kGeneration, kSecret, int(rank)};
       auto generation = std::make_shared<Generation>(identity, Seconds(30), Seconds(60));
-      porters_.push_back(std::make_unique<Porter>(listen_for(peer), Seconds(30)));
-      porters_.back()->admit(identity, std::bind_front(&Generation::deliver, generation));
+      acceptors_.push_back(std::make_unique<Acceptor>(listen_for(peer), Seconds(30)));
+      acceptors_.back()->admit(identity, std::bind_front(&Generation::deliver, generation));
       generations.push_back(generation);
     }
     for (auto& generation : generations) generation->connect(peers, 2);
@@ -56,14 +56,14 @@ class Gang {
     for (auto& generation : generations) generation->close();
   }
 
-  Lane& lane(int rank, uint64_t id = 0) {
+  Communicator& lane(int rank, uint64_t id = 0) {
     std::vector<int> ranks(peers.size());
     std::iota(ranks.begin(), ranks.end(), 0);
     return generations[rank]->lane(id, ranks);
   }
 
   // Runs `body` for every member at once, while this thread reads positions as a heartbeat would.
-  void each(std::function<void(Lane&)> body) {
+  void each(std::function<void(Communicator&)> body) {
     std::vector<std::future<void>> members;
     for (size_t rank = 0; rank < peers.size(); ++rank) {
       members.push_back(std::async(std::launch::async, body, std::ref(lane(rank))));
@@ -101,13 +101,13 @@ class Gang {
     return listeners;
   }
 
-  std::vector<std::unique_ptr<Porter>> porters_;
+  std::vector<std::unique_ptr<Acceptor>> acceptors_;
 };
 
 // An array that is also a payload.
 template <class T>
 struct Array {
-  Array(Lane& lane, size_t count, T value)
+  Array(Communicator& lane, size_t count, T value)
       : values(count, value),
         piece{(std::byte*)values.data(), (std::byte*)values.data(), count * sizeof(T)},
         payload(lane, {&piece, 1}) {}
@@ -126,12 +126,12 @@ inline Signature signature_of(int64_t count) {
 }
 
 template <class Body>
-void call(Lane& lane, int64_t count, Body body) {
+void call(Communicator& lane, int64_t count, Body body) {
   lane.run(lane.take_number(), signature_of(count), Seconds(60), true, body);
 }
 
 // Sums `count` ones from each member, and checks the result.
-inline void sum_ones(Lane& lane, size_t count, bool compress = false) {
+inline void sum_ones(Communicator& lane, size_t count, bool compress = false) {
   Array array(lane, count, 1.f);
   call(lane, count,
        [&] { all_reduce(lane, array.payload, reducer_for(Dtype::f32, Op::sum), compress); });

@@ -1,7 +1,7 @@
 #include <deque>
 
 #include "harness.hpp"
-#include "member/pulse.hpp"
+#include "member/heartbeat.hpp"
 
 namespace gangline {
 
@@ -10,7 +10,7 @@ constexpr size_t kSeveralChunks = 2 * kChunk / sizeof(float) + 3;
 
 TEST(all_reduce_at_every_size_and_placement) {
   for (const auto& hosts : kPlacements) {
-    Gang(hosts).each([](Lane& lane) {
+    Gang(hosts).each([](Communicator& lane) {
       for (size_t count : {0, 1, 1000, 5000, 100'001}) sum_ones(lane, count);
       sum_ones(lane, 100'001, true);
       if (lane.size == 3) sum_ones(lane, kSeveralChunks);
@@ -19,7 +19,7 @@ TEST(all_reduce_at_every_size_and_placement) {
 }
 
 TEST(pieces_are_gathered_into_chunks_and_scattered_back) {
-  Gang("aab").each([](Lane& lane) {
+  Gang("aab").each([](Communicator& lane) {
     std::deque<Array<float>> arrays;
     std::vector<Piece> pieces;
     for (size_t count : {size_t{3}, size_t{0}, kSeveralChunks, size_t{77}}) {
@@ -33,7 +33,7 @@ TEST(pieces_are_gathered_into_chunks_and_scattered_back) {
 
 TEST(broadcast_and_reduce_scatter) {
   for (const char* hosts : {"aaa", "abc"}) {
-    Gang(hosts).each([](Lane& lane) {
+    Gang(hosts).each([](Communicator& lane) {
       for (size_t count : {size_t{0}, size_t{9}, kChunk / sizeof(int)}) {
         Array shared(lane, count + 1, lane.me), mine(lane, count + lane.me, 0);
         std::deque<Array<int>> parts;
@@ -55,7 +55,7 @@ TEST(broadcast_and_reduce_scatter) {
 
 TEST(posted_and_blocking_calls_take_turns_while_another_lane_runs) {
   Gang gang("aab");
-  gang.each([&](Lane& lane) {
+  gang.each([&](Communicator& lane) {
     auto beside = std::async(std::launch::async, [&] { sum_ones(gang.lane(lane.me, 1), 50'000); });
     Array array(lane, 10'000, 1.f);
     for (int i = 0; i < 5; ++i) {
@@ -75,7 +75,7 @@ TEST(posted_and_blocking_calls_take_turns_while_another_lane_runs) {
 
 TEST(calls_that_disagree_never_return) {
   for (const char* hosts : {"aa", "ab"}) {
-    Gang(hosts).each([](Lane& lane) {
+    Gang(hosts).each([](Communicator& lane) {
       EXPECT(fault_of([&] { sum_ones(lane, 1000 - lane.me); }) == Fault::Kind::mismatch);
     });
   }
@@ -86,13 +86,13 @@ TEST(closing_from_another_thread_stops_every_call_at_any_moment) {
     Gang gang(kPlacements[1 + round % 6]);
     int ends[2];
     checked(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "socketpair");
-    Pulse pulse{Fd(ends[0]), Fd(ends[1]), Seconds(0.004), Seconds(60)};
-    pulse.follow(gang.generations[0], Seconds(0.001));
+    Heartbeat heartbeat{Fd(ends[0]), Fd(ends[1]), Seconds(0.004), Seconds(60)};
+    heartbeat.follow(gang.generations[0], Seconds(0.001));
     std::jthread closer([&] {
       std::this_thread::sleep_for(std::chrono::milliseconds(round));
       for (auto& generation : gang.generations) generation->close();
     });
-    gang.each([&](Lane& lane) {
+    gang.each([&](Communicator& lane) {
       const auto fault = fault_of([&] {
         for (;;) sum_ones(lane, round % 2 ? 10 : 100'000);
       });

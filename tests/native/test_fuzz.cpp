@@ -22,7 +22,7 @@ T mutated(const T& original, std::mt19937& random) {
   return copy;
 }
 
-// Sends what `edit` makes of a good Hello. Returns whether the porter let it in.
+// Sends what `edit` makes of a good Hello. Returns whether the acceptor let it in.
 template <class Edit>
 bool is_admitted(const Peer& peer, Edit edit) {
   const Fd fd(socket(AF_INET, SOCK_STREAM, 0));
@@ -68,7 +68,7 @@ TEST(no_altered_hello_gets_in_or_disturbs_the_members) {
                        : std::pair(hello, random() % sizeof hello);
     }));
   }
-  gang.each([](Lane& lane) { sum_ones(lane, 10); });
+  gang.each([](Communicator& lane) { sum_ones(lane, 10); });
 }
 
 TEST(no_altered_signature_is_confirmed) {

@@ -18,7 +18,14 @@ import gangline
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["gangline._group", "gangline._remote", "gangline.aio", "ml_dtypes", "pytest", __name__]
+    [
+        "gangline._ops.group",
+        "gangline._control.remote",
+        "gangline.aio",
+        "ml_dtypes",
+        "pytest",
+        __name__,
+    ]
 )
 _names = itertools.count()
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 import typer
 
 if TYPE_CHECKING:
-    from gangline._bench.sweep import Plan
+    from gangline.cli._benchmark.sweep import Plan
 
 _DType = Literal[
     "bool",
@@ -71,8 +71,8 @@ def bench(
 ) -> None:
     """Measure the latency and bandwidth of collectives, here or across the hosts of a job."""
     from gangline import GanglineError
-    from gangline._bench import driver, report
-    from gangline._bench.sweep import Plan
+    from gangline.cli._benchmark import driver, report
+    from gangline.cli._benchmark.sweep import Plan
 
     if members is None and "GANGLINE_ADDRESS" not in os.environ:
         members = 2
@@ -106,7 +106,7 @@ def bench(
 
 
 def _collectives(names: list[str] | None) -> list[str]:
-    from gangline._bench.work import COLLECTIVES
+    from gangline.cli._benchmark.work import COLLECTIVES
 
     for name in names or []:
         if name != "all" and name not in COLLECTIVES:
@@ -117,7 +117,7 @@ def _collectives(names: list[str] | None) -> list[str]:
 
 
 def _sizes(text: str) -> list[int]:
-    from gangline._bench.units import parse_size
+    from gangline.cli._benchmark.units import parse_size
 
     try:
         return [parse_size(size) for size in text.split(",")]

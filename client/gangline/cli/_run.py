@@ -115,7 +115,7 @@ def run(
 
 
 def _check_flags(flags: dict[str, Any]) -> None:
-    from gangline._settings import split_address
+    from gangline._control.settings import split_address
     from gangline.launch._job import MAX_TASKS, LaunchError
 
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}

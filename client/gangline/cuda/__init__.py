@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from gangline._errors import GanglineError
+from gangline._control.errors import GanglineError
 
 __all__ = ["require"]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gangline._arrays import bits_of_tensor, is_tensor
-from gangline._lane import Lane
-from gangline._space import Array, Space
+from gangline._ops.arrays import bits_of_tensor, is_tensor
+from gangline._ops.communicator import Communicator
+from gangline._ops.memory import Array, Space
 from gangline.cuda import require
+from gangline.cuda._cache import keep
 from gangline.cuda._gpu import Event, Pinned
-from gangline.cuda._kept import keep
 from gangline.cuda._pipeline import GpuSpace
 
 cupy = require()
@@ -65,7 +65,7 @@ class CupyGpu:
             return _Mark(self._caller.cuda_stream if self._torch else self._caller.ptr)
 
     @contextmanager
-    def activate(self, lane: Lane) -> Iterator[None]:
+    def activate(self, lane: Communicator) -> Iterator[None]:
         with cupy.cuda.Device(self._device):
             self._work, self._up = keep(
                 lane,

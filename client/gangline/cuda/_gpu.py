@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gangline._lane import Lane
-from gangline._space import Array
+from gangline._ops.communicator import Communicator
+from gangline._ops.memory import Array
 
 
 class Event(Protocol):
@@ -30,7 +30,7 @@ class Gpu(Protocol):
     def caller_mark(self) -> Event:
         """Marks what has been queued so far on the stream of the thread that made the call."""
 
-    def activate(self, lane: Lane) -> AbstractContextManager[None]: ...
+    def activate(self, lane: Communicator) -> AbstractContextManager[None]: ...
     def work_mark(self) -> Event: ...
     def upload_mark(self) -> Event: ...
 

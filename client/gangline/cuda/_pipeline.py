@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from gangline._lane import Lane
 from gangline._native import CHUNK
-from gangline._space import Array, Pieces, Space
+from gangline._ops.communicator import Communicator
+from gangline._ops.memory import Array, Pieces, Space
+from gangline.cuda._cache import keep
 from gangline.cuda._gpu import Event, Gpu, Pinned
-from gangline.cuda._kept import keep
 
 # A call needs at most three buffers at once, and fetches ahead only while it holds fewer than
 # AHEAD. It takes more than POOLED only if it has no upload to wait for.
@@ -88,7 +88,7 @@ class GpuSpace(Space):
         self._copying = False
 
     @contextmanager
-    def entered(self, lane: Lane) -> Iterator[None]:
+    def entered(self, lane: Communicator) -> Iterator[None]:
         self._lane = lane
         self._pool = keep(lane, _Pool, _Pool)
         with self.gpu.activate(lane):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gangline import _codec
-from gangline._arrays import is_tensor
-from gangline._dtypes import bfloat16
-from gangline._space import Array
+from gangline._control import codec
+from gangline._ops.arrays import is_tensor
+from gangline._ops.dtypes import bfloat16
+from gangline._ops.memory import Array
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -34,7 +34,7 @@ def check(array: Array) -> None:
     """Raises TypeError for an array whose bytes are not the whole of it."""
     if not is_tensor(array):
         if array.dtype.kind not in "biufc":
-            _codec.encode(np.empty(0, array.dtype))
+            codec.encode(np.empty(0, array.dtype))
     elif array.layout != sys.modules["torch"].strided or array.is_quantized:
         raise TypeError("cannot send a sparse or quantized tensor")
     elif array.device.type not in ("cpu", "cuda"):

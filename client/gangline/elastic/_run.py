@@ -19,11 +19,11 @@ from typing import Any, Generic, NamedTuple, TypeVar, Unpack
 import msgspec
 from msgspec.structs import replace
 
-from gangline import _meetings
-from gangline._errors import GanglineError, GroupAborted, GroupFinished, JoinError, aborted
-from gangline._group import Group
-from gangline._session import Session, open_session
-from gangline._settings import Options, resolve
+from gangline._control.errors import GanglineError, GroupAborted, GroupFinished, JoinError, aborted
+from gangline._control.session import Session, open_session
+from gangline._control.settings import Options, resolve
+from gangline._ops import control_calls
+from gangline._ops.group import Group
 from gangline.elastic._state import State
 from gangline_coord.protocol import limits
 
@@ -157,7 +157,7 @@ class _Member(Generic[T]):
             fatal = self._adopt(group)
             if fatal is None:
                 self._results.append(self._train(group, self._state))
-            group._lane.call(None, _meetings.barrier, "the end of elastic.run", True)
+            group._lane.call(None, control_calls.barrier, "the end of elastic.run", True)
         except _Resize as resize:
             self._failure = resize.with_traceback(None)
             return False

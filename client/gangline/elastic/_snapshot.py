@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from gangline import _codec
-from gangline._arrays import is_tensor
-from gangline._group import Group
-from gangline._space import Array
+from gangline._control import codec
+from gangline._ops.arrays import is_tensor
+from gangline._ops.group import Group
+from gangline._ops.memory import Array
 from gangline.elastic import _buffers
 from gangline.elastic._buffers import Spec
 
@@ -104,7 +104,7 @@ class Snapshot:
             return restored[content]
 
         _buffers.synchronize(self._arrays)  # the failed step may have used any stream
-        values = {key: _codec.decode(encoded, resolve) for key, encoded in self._outline.items()}
+        values = {key: codec.decode(encoded, resolve) for key, encoded in self._outline.items()}
         _buffers.synchronize(self._arrays)  # and so may the next
         return values
 
@@ -113,7 +113,7 @@ class Snapshot:
         outline, specs, arrays = self._outline, self._specs, self._arrays
         header = _broadcast_bytes(group, self._header(), root)
         if group.rank != root:
-            outline, fields = _codec.decode(header)
+            outline, fields = codec.decode(header)
             specs = [Spec(*each) for each in fields]
             arrays = [_buffers.empty(spec, gpu) for spec in specs]
         data = group.broadcast(_download(arrays), root)
@@ -129,7 +129,7 @@ class Snapshot:
         return checksum
 
     def _header(self) -> bytes:
-        return _codec.encode([self._outline, [list(spec) for spec in self._specs]])
+        return codec.encode([self._outline, [list(spec) for spec in self._specs]])
 
     def _restore_array(self, index: int, original: Any) -> Array:
         spec, source = self._specs[index], self._arrays[index]
@@ -173,7 +173,7 @@ def outline_of(
     outline = {}
     for key, value in values.items():
         try:
-            outline[key] = _codec.encode(mark(value), _encode_mark)
+            outline[key] = codec.encode(mark(value), _encode_mark)
         except TypeError as error:
             raise TypeError(f"state[{key!r}]: {error}") from None
     return outline, arrays
@@ -182,7 +182,7 @@ def outline_of(
 def _encode_mark(value: object) -> list[object]:
     if not isinstance(value, _Mark):
         also = "a State also takes tensors, and objects with state_dict and load_state_dict"
-        raise TypeError(f"{_codec.refusal(value)}; {also}")
+        raise TypeError(f"{codec.refusal(value)}; {also}")
     return [value.is_array, value.home, value.content]
 
 

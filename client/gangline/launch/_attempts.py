@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gangline
-from gangline._errors import GroupAborted
+from gangline._control.errors import GroupAborted
 from gangline.launch._coordinator import Coordinator
 from gangline.launch._policy import backoff
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Self
 
-from gangline._errors import GroupAborted
+from gangline._control.errors import GroupAborted
 from gangline.launch._process import Process, describe_status
 from gangline.launch._status import Verdict, read_group
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
-from gangline._errors import GroupAborted
+from gangline._control.errors import GroupAborted
 from gangline.launch._attempts import Outcome, check_arguments, run_attempts
 from gangline.launch._child import GRACE, Child
 from gangline.launch._discovery import count_cores, reserve_devices

@@ -15,8 +15,8 @@ from typing import Any, Self
 import msgspec
 
 import gangline
-from gangline._errors import GanglineError, GroupAborted
-from gangline._settings import split_address
+from gangline._control.errors import GanglineError, GroupAborted
+from gangline._control.settings import split_address
 from gangline.launch._environment import free_ports
 from gangline.launch._events import Broken, Event, Lost
 from gangline.launch._job import LaunchError

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from gangline._errors import GroupAborted, aborted
-from gangline._settings import split_address
+from gangline._control.errors import GroupAborted, aborted
+from gangline._control.settings import split_address
 from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, Status
 
 _TIMEOUT = 2.0

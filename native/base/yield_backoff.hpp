@@ -14,7 +14,7 @@
 
 namespace gangline {
 
-class Courtesy {
+class YieldBackoff {
  public:
   // Returns false if the caller had better sleep. A yield may wait for each of the `sharers`, the
   // members that take turns on this core, without counting as slow.

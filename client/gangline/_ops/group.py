@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
-from gangline import _collectives, _meetings
-from gangline._facts import GroupBase, TaskInfo
-from gangline._membership import Membership
-from gangline._session import Session, open_session
-from gangline._settings import Options, resolve
+from gangline._control.membership import Membership
+from gangline._control.session import Session, open_session
+from gangline._control.settings import Options, resolve
+from gangline._ops import collectives, control_calls
+from gangline._ops.group_base import GroupBase, TaskInfo
 
 T = TypeVar("T")
 
@@ -28,11 +28,11 @@ class Group(GroupBase):
 
     def barrier(self, name: str | None = None, *, timeout: float | None = None) -> None:
         """Waits for every member. If it returns on one, it returns on all."""
-        self._lane.call(timeout, _meetings.barrier, name)
+        self._lane.call(timeout, control_calls.barrier, name)
 
     def exchange(self, value: object, *, timeout: float | None = None) -> list[Any]:
         """Returns every member's `value`, in rank order."""
-        return self._lane.call(timeout, _meetings.exchange, value)
+        return self._lane.call(timeout, control_calls.exchange, value)
 
     def all_reduce(
         self,
@@ -50,40 +50,40 @@ class Group(GroupBase):
                     return x
             except BaseException as error:
                 raise self._lane.explain(error) from None
-        result: T = self._lane.call(timeout, _collectives.all_reduce, x, op, out, compress)
+        result: T = self._lane.call(timeout, collectives.all_reduce, x, op, out, compress)
         return result
 
     def broadcast(self, x: T, root: int = 0, *, timeout: float | None = None) -> T:
         """Overwrites an array, or a list of them, with the root's."""
-        result: T = self._lane.call(timeout, _collectives.broadcast, x, root)
+        result: T = self._lane.call(timeout, collectives.broadcast, x, root)
         return result
 
     def all_gather(self, x: Any, *, timeout: float | None = None) -> Any:
         """Returns every member's array, joined along axis 0, on which they may differ."""
-        return self._lane.call(timeout, _collectives.all_gather, x)
+        return self._lane.call(timeout, collectives.all_gather, x)
 
     def reduce_scatter(self, x: Any, op: str = "sum", *, timeout: float | None = None) -> Any:
         """Returns this member's part of the combined array, split as by `numpy.array_split`."""
-        return self._lane.call(timeout, _collectives.reduce_scatter, x, op)
+        return self._lane.call(timeout, collectives.reduce_scatter, x, op)
 
     def all_to_all(self, xs: Sequence[Any], *, timeout: float | None = None) -> list[Any]:
         """Sends `xs[rank]` to each rank, and returns what each sent. Axis 0 may differ."""
-        return self._lane.call(timeout, _collectives.all_to_all, xs)
+        return self._lane.call(timeout, collectives.all_to_all, xs)
 
     def send(self, x: Any, dst: int, *, timeout: float | None = None) -> None:
         """Returns when `x` may be reused. For a large array that is once `dst` is in `recv`."""
-        self._pair(dst, sending=True).call(timeout, _collectives.message, x)
+        self._pair(dst, sending=True).call(timeout, collectives.message, x)
 
     def recv(self, x: T, src: int, *, timeout: float | None = None) -> T:
         """Fills `x` with the next array that `src` sent, which must have its shape and dtype."""
-        result: T = self._pair(src, sending=False).call(timeout, _collectives.message, x)
+        result: T = self._pair(src, sending=False).call(timeout, collectives.message, x)
         return result
 
     def split(
         self, color: int | None, *, key: int = 0, timeout: float | None = None
     ) -> Self | None:
         """Returns the subgroup of the members with this `color`, ordered by `key`, then by rank."""
-        return self._part(self._lane.call(timeout, _meetings.split, color, key))
+        return self._part(self._lane.call(timeout, control_calls.split, color, key))
 
     def rejoin(self) -> Self:
         """Returns a new `Group`, of the next generation. This one stays dead."""

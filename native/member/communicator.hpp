@@ -9,8 +9,8 @@
 #include <optional>
 #include <set>
 
-#include "base/courtesy.hpp"
 #include "base/waiter.hpp"
+#include "base/yield_backoff.hpp"
 #include "member/channel.hpp"
 #include "member/layout.hpp"
 #include "member/worker.hpp"
@@ -36,9 +36,9 @@ struct Position {
   std::vector<Flow> flows;
 };
 
-class Lane {
+class Communicator {
  public:
-  Lane(Generation&, uint64_t id, std::vector<int> members);
+  Communicator(Generation&, uint64_t id, std::vector<int> members);
 
   uint64_t take_number();
   void skip(uint64_t number);  // for a call that will never enter
@@ -105,7 +105,7 @@ class Lane {
   void release();
 
   Traffic traffic_;
-  Courtesy courtesy_;
+  YieldBackoff backoff_;
   std::optional<Layout> layout_;
   std::array<Scratch, 4> scratch_;
   std::vector<Channel*> by_seat_;

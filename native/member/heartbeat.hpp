@@ -10,12 +10,12 @@
 
 namespace gangline {
 
-class Pulse {
+class Heartbeat {
  public:
   // `socket` is an open WebSocket. When it closes, or when the coordinator has answered nothing for
-  // `patience`, the pulse shuts down `control`, so that its reader learns of the loss.
-  Pulse(Fd socket, Fd control, Seconds liveness, Seconds patience);
-  ~Pulse();
+  // `timeout`, the heartbeat shuts down `control`, so that its reader learns of the loss.
+  Heartbeat(Fd socket, Fd control, Seconds liveness, Seconds timeout);
+  ~Heartbeat();
 
   // Reports on `generation`, which may be null, looking at it once in each `beat`.
   void follow(std::shared_ptr<Generation> generation, Seconds beat);
@@ -26,8 +26,8 @@ class Pulse {
   void run();
 
   const Fd socket_, control_;
-  const Seconds liveness_, patience_;
-  Bell bell_;
+  const Seconds liveness_, timeout_;
+  WakeupFd wakeup_;
   std::atomic<bool> stopping_ = false, unanswered_ = false;
   std::mutex mutex_;  // guards the next two
   std::shared_ptr<Generation> generation_;

@@ -3,12 +3,12 @@
 import operator
 from typing import Any
 
-from gangline import _codec
-from gangline._lane import Call, Lane
+from gangline._control import codec
+from gangline._ops.communicator import Call, Communicator
 from gangline_coord.protocol import limits
 
 
-def barrier(lane: Lane, name: str | None, final: bool = False) -> Call[None]:
+def barrier(lane: Communicator, name: str | None, final: bool = False) -> Call[None]:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a barrier's name must be a string, not {name!r}; timeout= is a keyword")
     signature = "barrier()" if name is None else f"barrier({name!r})"
@@ -22,8 +22,8 @@ def barrier(lane: Lane, name: str | None, final: bool = False) -> Call[None]:
     return Call(body)
 
 
-def exchange(lane: Lane, value: object) -> Call[list[Any]]:
-    encoded = _codec.encode(value)
+def exchange(lane: Communicator, value: object) -> Call[list[Any]]:
+    encoded = codec.encode(value)
     if len(encoded) > limits.MAX_VALUE:
         raise ValueError(
             f"this value takes {len(encoded)} bytes, and exchange carries {limits.MAX_VALUE} at "
@@ -32,15 +32,17 @@ def exchange(lane: Lane, value: object) -> Call[list[Any]]:
     return Call(lambda number, timeout: _meet(lane, number, timeout, "exchange()", encoded))
 
 
-def split(lane: Lane, color: int | None, key: int) -> Call[tuple[Lane, list[str]] | None]:
+def split(
+    lane: Communicator, color: int | None, key: int
+) -> Call[tuple[Communicator, list[str]] | None]:
     """The result is the subgroup's lane, and the host of each of its members."""
     try:
         color, key = None if color is None else operator.index(color), operator.index(key)
     except TypeError:
         raise TypeError(f"color and key must be integers, not {color!r} and {key!r}") from None
-    encoded = _codec.encode([color, key, lane.membership.settings.host])
+    encoded = codec.encode([color, key, lane.membership.settings.host])
 
-    def body(number: int, timeout: float) -> tuple[Lane, list[str]] | None:
+    def body(number: int, timeout: float) -> tuple[Communicator, list[str]] | None:
         colors, keys, hosts = zip(*_meet(lane, number, timeout, "split()", encoded), strict=True)
         if color is None:
             return None
@@ -51,7 +53,7 @@ def split(lane: Lane, color: int | None, key: int) -> Call[tuple[Lane, list[str]
 
 
 def _meet(
-    lane: Lane,
+    lane: Communicator,
     number: int,
     timeout: float,
     signature: str,
@@ -68,4 +70,4 @@ def _meet(
         final=final,
     )
     lane.spares = release.spares
-    return [] if value is None else [_codec.decode(each) for each in release.values or []]
+    return [] if value is None else [codec.decode(each) for each in release.values or []]

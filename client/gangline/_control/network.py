@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gangline._errors import JoinError
-from gangline._settings import Settings, port_range, split_address
+from gangline._control.errors import JoinError
+from gangline._control.settings import Settings, port_range, split_address
 from gangline_coord.protocol.access import is_loopback
 from gangline_coord.protocol.messages import Contact
 

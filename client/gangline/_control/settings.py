@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from gangline._errors import JoinError
+from gangline._control.errors import JoinError
 from gangline_coord.protocol import limits
 from gangline_coord.protocol.access import check_token
 from gangline_coord.protocol.messages import DEFAULT_PORT

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from gangline import _native
-from gangline._membership import Membership
-from gangline._space import HOST, Space
+from gangline._control.membership import Membership
+from gangline._ops.memory import HOST, Space
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Call(Generic[T]):
 Plan = Callable[..., Call[T]]  # takes the lane and the caller's arguments; sends nothing
 
 
-class Lane:
+class Communicator:
     """A sequence of numbered calls among fixed members, who are named by their seat in it."""
 
     def __init__(self, membership: Membership, lane_id: int, members: Sequence[int]) -> None:
@@ -43,20 +43,20 @@ class Lane:
         self.named_members = None if lane_id == WORLD else list(members)
         self.barriers = 0
         self.spares = membership.formed.spares  # at this lane's last barrier or exchange
-        self._pairs: dict[tuple[int, int], Lane] = {}
+        self._pairs: dict[tuple[int, int], Communicator] = {}
         self._lock = threading.RLock()
         self._jobs: _Jobs = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def child(self, key: object, seats: Sequence[int]) -> "Lane":
+    def child(self, key: object, seats: Sequence[int]) -> "Communicator":
         """The lane that every member gets for the same `key`."""
         digest = hashlib.blake2b(repr((self.engine.id, key)).encode(), digest_size=8).digest()
         lane_id = int.from_bytes(digest) >> 1 | 1
-        child = Lane(self.membership, lane_id, [self.members[seat] for seat in seats])
+        child = Communicator(self.membership, lane_id, [self.members[seat] for seat in seats])
         child.spares = self.spares
         return child
 
-    def pair(self, sender: int, receiver: int) -> "Lane":
+    def pair(self, sender: int, receiver: int) -> "Communicator":
         seats = (sender, receiver)
         self.membership.check_process()
         with self._lock:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from gangline._lane import Lane
     from gangline._native import _Payload
+    from gangline._ops.communicator import Communicator
 
 Array = Any  # a numpy array, or a cupy array in a GPU's space
 Pieces = list[tuple[Array | None, Array | None]]  # contiguous, each as (read from, written to)
@@ -18,7 +18,7 @@ class Space:
     """Made on the caller's thread. Its other methods are for the call, inside `entered`."""
 
     @contextmanager
-    def entered(self, lane: "Lane") -> Iterator[None]:
+    def entered(self, lane: "Communicator") -> Iterator[None]:
         yield
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from gangline._dtypes import bfloat16
+from gangline._ops.dtypes import bfloat16
 
 
 class _Ext(IntEnum):

@@ -1,4 +1,4 @@
-#include "member/pulse.hpp"
+#include "member/heartbeat.hpp"
 
 #include <sys/socket.h>
 
@@ -69,28 +69,28 @@ std::string frame(const std::string& payload) {
 
 }  // namespace
 
-Pulse::Pulse(Fd socket, Fd control, Seconds liveness, Seconds patience)
+Heartbeat::Heartbeat(Fd socket, Fd control, Seconds liveness, Seconds timeout)
     : socket_(std::move(socket)),
       control_(std::move(control)),
       liveness_(liveness),
-      patience_(patience),
+      timeout_(timeout),
       beat_(liveness / 4),
-      thread_(start_thread("gangline-pulse", [this] { run(); })) {}
+      thread_(start_thread("gangline-beat", [this] { run(); })) {}
 
-Pulse::~Pulse() {
+Heartbeat::~Heartbeat() {
   stopping_ = true;
-  bell_.ring();
+  wakeup_.signal();
   thread_.join();
 }
 
-void Pulse::follow(std::shared_ptr<Generation> generation, Seconds beat) {
+void Heartbeat::follow(std::shared_ptr<Generation> generation, Seconds beat) {
   std::lock_guard lock(mutex_);
   generation_ = std::move(generation);
   beat_ = beat;
-  bell_.ring();
+  wakeup_.signal();
 }
 
-void Pulse::run() {
+void Heartbeat::run() {
   std::string last, unsent;
   Clock::time_point looked{}, sent{};
   Seconds silence{};  // counted in beats, so that a pause of this process adds next to nothing
@@ -99,7 +99,7 @@ void Pulse::run() {
     const Seconds beat = beat_;
     if (const auto now = Clock::now(); now - looked >= beat) {
       looked = now;
-      if ((silence += beat) > patience_) {
+      if ((silence += beat) > timeout_) {
         unanswered_ = true;
         break;
       }
@@ -119,10 +119,10 @@ void Pulse::run() {
       if (size > 0) unsent.erase(0, size);
     }
     const short events = POLLIN | (unsent.empty() ? 0 : POLLOUT);
-    pollfd fds[] = {{socket_.get(), events, 0}, {bell_.fd(), POLLIN, 0}};
+    pollfd fds[] = {{socket_.get(), events, 0}, {wakeup_.fd(), POLLIN, 0}};
     const Seconds left = beat - (Clock::now() - looked);
     poll(fds, 2, static_cast<int>(std::ceil(std::max(left.count(), 0.0) * 1000)));
-    if (fds[1].revents) bell_.hush();
+    if (fds[1].revents) wakeup_.drain();
     if (fds[0].revents & ~POLLOUT) {
       char answers[256];
       const ssize_t size = recv(socket_.get(), answers, sizeof answers, MSG_DONTWAIT);

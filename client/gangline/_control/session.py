@@ -6,10 +6,10 @@ import sys
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 
-from gangline import _codec
-from gangline._errors import JoinError
-from gangline._membership import Membership
-from gangline._settings import Settings
+from gangline._control import codec
+from gangline._control.errors import JoinError
+from gangline._control.membership import Membership
+from gangline._control.settings import Settings
 from gangline_coord.protocol import limits, messages
 
 
@@ -21,7 +21,7 @@ class Session(ABC):
         self.membership: Membership | None = None
         self.stood_by = False  # whether the job ran without it while it waited for that place
         self._previous: Membership | None = None
-        self._info = _codec.encode(settings.info)
+        self._info = codec.encode(settings.info)
         if len(self._info) > limits.MAX_INFO:
             raise ValueError(f"info takes {len(self._info)} bytes; the limit is {limits.MAX_INFO}")
         self._pid = os.getpid()
@@ -85,9 +85,9 @@ class Session(ABC):
 
 def open_session(settings: Settings) -> Session:
     if settings.address is None:
-        from gangline._solo import Solo
+        from gangline._control.solo import Solo
 
         return Solo(settings)
-    from gangline._remote import Remote  # aiohttp is slow to load
+    from gangline._control.remote import Remote  # aiohttp is slow to load
 
     return Remote(settings)

@@ -4,11 +4,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from gangline import _codec, _collectives
-from gangline._errors import JoinError
-from gangline._lane import Lane
-from gangline._membership import Membership
-from gangline._session import Session
+from gangline._control import codec
+from gangline._control.errors import JoinError
+from gangline._control.membership import Membership
+from gangline._control.session import Session
+from gangline._ops import collectives
+from gangline._ops.communicator import Communicator
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
@@ -28,7 +29,9 @@ class TaskInfo:
 
 
 class GroupBase:
-    def __init__(self, session: Session, lane: Lane, local_rank: int, local_size: int) -> None:
+    def __init__(
+        self, session: Session, lane: Communicator, local_rank: int, local_size: int
+    ) -> None:
         """Not for users: call `join`."""
         self._session = session
         self._lane = lane
@@ -40,10 +43,10 @@ class GroupBase:
     def _whole(cls, session: Session, membership: Membership) -> Self:
         session.release_previous()
         formed = membership.formed
-        lane = Lane(membership, WORLD, range(formed.size))
+        lane = Communicator(membership, WORLD, range(formed.size))
         return cls(session, lane, formed.local_rank, formed.local_size)
 
-    def _part(self, found: tuple[Lane, list[str]] | None) -> Self | None:
+    def _part(self, found: tuple[Communicator, list[str]] | None) -> Self | None:
         if found is None:
             return None
         lane, hosts = found
@@ -102,7 +105,7 @@ class GroupBase:
         """Starts `all_reduce` in the background. Leave the arrays alone until it is done."""
         plain = out is None and compress is None and timeout is None
         return (plain and self._lane.post_plainly(x, op)) or self._lane.submit(
-            timeout, _collectives.all_reduce, x, op, out, compress
+            timeout, collectives.all_reduce, x, op, out, compress
         )
 
     def __repr__(self) -> str:
@@ -115,14 +118,14 @@ class GroupBase:
         for rank, task in enumerate(tasks[member] for member in self._lane.members):
             host, port = task.contact.address, task.contact.port
             address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            info = _codec.decode(task.info)
+            info = codec.decode(task.info)
             infos.append(
                 TaskInfo(rank, task.host, address, task.pid, task.role, task.devices, info)
             )
         return infos
 
-    def _pair(self, peer: int, *, sending: bool) -> Lane:
-        peer = _collectives.check_rank(self._lane, peer, "dst" if sending else "src")
+    def _pair(self, peer: int, *, sending: bool) -> Communicator:
+        peer = collectives.check_rank(self._lane, peer, "dst" if sending else "src")
         if peer == self.rank:
             raise ValueError(f"rank {peer} cannot send to itself")
         return self._lane.pair(self.rank, peer) if sending else self._lane.pair(peer, self.rank)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from gangline._lane import Lane
-from gangline._membership import Membership
+from gangline._control.membership import Membership
+from gangline._ops.communicator import Communicator
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ _lock = threading.Lock()
 _kept: WeakKeyDictionary[Membership, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
-def keep(lane: Lane, key: Hashable, make: Callable[[], T]) -> T:
+def keep(lane: Communicator, key: Hashable, make: Callable[[], T]) -> T:
     with _lock:
         things = _kept.get(lane.membership)
         if things is None:

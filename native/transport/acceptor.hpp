@@ -14,15 +14,15 @@
 
 namespace gangline {
 
-class Porter {
+class Acceptor {
  public:
   using Deliver = std::function<void(uint64_t lane, int from, std::unique_ptr<Link>)>;
 
-  // The listeners are non-blocking. A caller has `patience` to say Hello.
-  Porter(std::vector<Fd> listeners, Seconds patience);
-  ~Porter();
+  // The listeners are non-blocking. A caller has `timeout` to say Hello.
+  Acceptor(std::vector<Fd> listeners, Seconds timeout);
+  ~Acceptor();
 
-  // Lets in the members of one generation. `deliver` runs on the porter's thread.
+  // Lets in the members of one generation. `deliver` runs on the acceptor's thread.
   void admit(const Identity&, Deliver deliver);
 
   // Until the next `admit`, callers wait: they may have heard of the generation before we have.
@@ -43,9 +43,9 @@ class Porter {
   bool settle(Caller&);
 
   const std::vector<Fd> listeners_;
-  const Seconds patience_;
+  const Seconds timeout_;
   std::list<Caller> callers_;
-  Bell bell_;
+  WakeupFd wakeup_;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;  // guards the next two
   std::optional<Identity> identity_;

@@ -11,9 +11,10 @@ import traceback
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
-from gangline import _native, _network
-from gangline._errors import GroupAborted, aborted
-from gangline._settings import Settings
+from gangline import _native
+from gangline._control import network
+from gangline._control.errors import GroupAborted, aborted
+from gangline._control.settings import Settings
 from gangline_coord.protocol import limits, messages
 from gangline_coord.protocol.messages import Ended, Report
 
@@ -101,7 +102,7 @@ class Membership:
             self._place(self._fetch("contacts").contacts)
 
     def _place(self, contacts: Sequence[messages.Contact]) -> None:
-        self.engine.connect(*_network.place_peers(contacts, self.formed.rank, self._coordinator))
+        self.engine.connect(*network.place_peers(contacts, self.formed.rank, self._coordinator))
 
     def _fetch(self, what: Literal["roster", "contacts"]) -> Any:
         self.check_process()
@@ -140,7 +141,7 @@ class Membership:
             self._tell(Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail)))
 
     def explain(
-        self, error: BaseException, lane: _native.Lane, members: list[int] | None
+        self, error: BaseException, lane: _native.Communicator, members: list[int] | None
     ) -> BaseException:
         """Ends the generation for a call that `error` stopped, and returns what to raise."""
         if not isinstance(error, _native.Fault):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gangline._dtypes import bfloat16, name_of
-from gangline._space import HOST, Array, Space
+from gangline._ops.dtypes import bfloat16, name_of
+from gangline._ops.memory import HOST, Array, Space
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 

@@ -1,4 +1,4 @@
-#include "transport/porter.hpp"
+#include "transport/acceptor.hpp"
 
 #include <sys/socket.h>
 
@@ -20,44 +20,44 @@ bool send_word(const Fd& socket, uint64_t word) {
 
 }  // namespace
 
-Porter::Porter(std::vector<Fd> listeners, Seconds patience)
+Acceptor::Acceptor(std::vector<Fd> listeners, Seconds timeout)
     : listeners_(std::move(listeners)),
-      patience_(patience),
-      thread_(start_thread("gangline-porter", [this] { run(); })) {}
+      timeout_(timeout),
+      thread_(start_thread("gangline-accept", [this] { run(); })) {}
 
-Porter::~Porter() {
+Acceptor::~Acceptor() {
   stopping_ = true;
-  bell_.ring();
+  wakeup_.signal();
   thread_.join();
 }
 
-void Porter::admit(const Identity& identity, Deliver deliver) {
+void Acceptor::admit(const Identity& identity, Deliver deliver) {
   std::lock_guard lock(mutex_);
   identity_ = identity;
   deliver_ = std::move(deliver);
-  bell_.ring();
+  wakeup_.signal();
 }
 
-void Porter::expect() {
+void Acceptor::expect() {
   std::lock_guard lock(mutex_);
   identity_.reset();
   deliver_ = nullptr;
 }
 
-void Porter::run() {
+void Acceptor::run() {
   while (!stopping_) {
     std::vector<pollfd> fds;
     for (const Caller& caller : callers_) fds.push_back({caller.socket.get(), POLLIN, 0});
     for (const Fd& listener : listeners_) fds.push_back({listener.get(), POLLIN, 0});
-    fds.push_back({bell_.fd(), POLLIN, 0});
+    fds.push_back({wakeup_.fd(), POLLIN, 0});
     poll(fds.data(), fds.size(), callers_.empty() ? -1 : 250);
-    bell_.hush();
+    wakeup_.drain();
 
     auto entry = fds.begin();
     callers_.remove_if([&](Caller& caller) {
       if ((entry++)->revents && !listen_to(caller)) return true;
       if (caller.heard == sizeof(Hello)) return settle(caller);
-      return Clock::now() - caller.arrived > patience_;
+      return Clock::now() - caller.arrived > timeout_;
     });
     for (const Fd& listener : listeners_) {
       if ((entry++)->revents) greet(listener);
@@ -65,7 +65,7 @@ void Porter::run() {
   }
 }
 
-void Porter::greet(const Fd& listener) {
+void Acceptor::greet(const Fd& listener) {
   Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!socket) {
     if (errno == EMFILE || errno == ENFILE) poll(nullptr, 0, 50);  // it stays ready: do not spin
@@ -78,7 +78,7 @@ void Porter::greet(const Fd& listener) {
 }
 
 // Reads more of the Hello. Returns false for a caller that has hung up or is no member.
-bool Porter::listen_to(Caller& caller) {
+bool Acceptor::listen_to(Caller& caller) {
   const Buffer rest = buffer_of(caller.hello).subspan(caller.heard);
   if (rest.empty()) return false;  // a member says nothing more until it is answered
   iovec part{rest.data(), rest.size()};
@@ -101,7 +101,7 @@ bool Porter::listen_to(Caller& caller) {
 }
 
 // Lets in or drops a caller that has said Hello. Returns false if it has to wait.
-bool Porter::settle(Caller& caller) {
+bool Acceptor::settle(Caller& caller) {
   std::lock_guard lock(mutex_);
   if (!identity_) return false;
   if (!caller.hello.is_for(*identity_, caller.challenge)) return true;

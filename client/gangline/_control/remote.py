@@ -13,12 +13,12 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gangline._connection import Connection, connect, patience
-from gangline._errors import GanglineError, GroupFinished, JoinError
-from gangline._membership import Membership
-from gangline._session import Session
-from gangline._settings import Settings
-from gangline._usage import report_usage
+from gangline._control.connection import Connection, connect, patience
+from gangline._control.errors import GanglineError, GroupFinished, JoinError
+from gangline._control.membership import Membership
+from gangline._control.session import Session
+from gangline._control.settings import Settings
+from gangline._control.usage import report_usage
 from gangline_coord.protocol import messages
 
 _log = logging.getLogger("gangline")

@@ -1,4 +1,4 @@
-#include "member/lane.hpp"
+#include "member/communicator.hpp"
 
 #include <algorithm>
 #include <system_error>
@@ -29,7 +29,7 @@ void relax() {
 
 }  // namespace
 
-Lane::Lane(Generation& parent, uint64_t lane, std::vector<int> ranks)
+Communicator::Communicator(Generation& parent, uint64_t lane, std::vector<int> ranks)
     : generation(parent),
       id(lane),
       members(std::move(ranks)),
@@ -40,7 +40,7 @@ Lane::Lane(Generation& parent, uint64_t lane, std::vector<int> ranks)
   if (!parent.ended) waiter_.emplace(parent.ended);
 }
 
-uint64_t Lane::take_number() {
+uint64_t Communicator::take_number() {
   if (generation.origin.forked()) {
     throw std::logic_error("a forked child cannot use its parent's group");
   }
@@ -48,18 +48,19 @@ uint64_t Lane::take_number() {
   return ++issued_;
 }
 
-void Lane::skip(uint64_t number) {
+void Communicator::skip(uint64_t number) {
   std::lock_guard lock(mutex_);
   skipped_.insert(number);
   pass_turn();
 }
 
-void Lane::pass_turn() {
+void Communicator::pass_turn() {
   while (!skipped_.empty() && skipped_.erase(finished_ + 1)) ++finished_;
   turn_.notify_all();
 }
 
-void Lane::await_turn(uint64_t number, Seconds timeout, std::unique_lock<std::mutex>& lock) {
+void Communicator::await_turn(uint64_t number, Seconds timeout,
+                              std::unique_lock<std::mutex>& lock) {
   for (Seconds waited{}; !generation.ended && finished_ + 1 != number;) {
     if (runner_ == std::this_thread::get_id()) {
       throw std::logic_error("a signal handler cannot make a call while its thread is in one");
@@ -76,7 +77,7 @@ void Lane::await_turn(uint64_t number, Seconds timeout, std::unique_lock<std::mu
   if (generation.ended) throw Fault(Fault::Kind::ended, "the generation has ended");
 }
 
-void Lane::enter(uint64_t number, Signature signature, Seconds timeout, bool blocking) {
+void Communicator::enter(uint64_t number, Signature signature, Seconds timeout, bool blocking) {
   std::unique_lock lock(mutex_);
   await_turn(number, timeout, lock);
   signature.call = number;
@@ -87,7 +88,7 @@ void Lane::enter(uint64_t number, Signature signature, Seconds timeout, bool blo
   waiter_->start(entered_, timeout);
 }
 
-void Lane::leave(bool succeeded) {
+void Communicator::leave(bool succeeded) {
   if (!succeeded) generation.end();
   std::lock_guard lock(mutex_);
   runner_ = {};
@@ -96,7 +97,7 @@ void Lane::leave(bool succeeded) {
   pass_turn();
 }
 
-void Lane::post(std::packaged_task<void()> job) {
+void Communicator::post(std::packaged_task<void()> job) {
   std::unique_lock lock(mutex_);
   if (generation.ended) {
     lock.unlock();
@@ -106,7 +107,7 @@ void Lane::post(std::packaged_task<void()> job) {
   worker_->post(std::move(job));
 }
 
-const Layout& Lane::layout() {
+const Layout& Communicator::layout() {
   if (!layout_) {
     std::vector<const Peer*> peers;
     for (int rank : members) peers.push_back(&generation.peer(rank));
@@ -115,7 +116,7 @@ const Layout& Lane::layout() {
   return *layout_;
 }
 
-Channel& Lane::channel(int seat) {
+Channel& Communicator::channel(int seat) {
   if (!by_seat_.at(seat)) {
     {
       std::lock_guard lock(mutex_);
@@ -129,7 +130,7 @@ Channel& Lane::channel(int seat) {
 
 // The handshake counts as one byte each way, so that the coordinator sees a cut in the middle of it
 // as it sees any other.
-void Lane::open(Channel& channel, bool dial) {
+void Communicator::open(Channel& channel, bool dial) {
   if (dial) {
     const Peer& peer = generation.peer(channel.peer);
     auto beside = [&](int rank) { return generation.peer(rank).host == peer.host; };
@@ -152,13 +153,13 @@ void Lane::open(Channel& channel, bool dial) {
   channel.sleeps_on = 0;
 }
 
-void Lane::begin_step() {
+void Communicator::begin_step() {
   for (Channel* channel : traffic_.blocked) channel->blocked_on = 0;
   traffic_.blocked.clear();
   traffic_.moved = false;
 }
 
-void Lane::rest(Pace& pace) {
+void Communicator::rest(Pace& pace) {
   // With nothing blocked, the step went through a nested `drive`, or did local work.
   if (traffic_.moved || traffic_.blocked.empty()) {
     if (std::exchange(pace.slept, false)) set_awake();
@@ -172,13 +173,13 @@ void Lane::rest(Pace& pace) {
   if (idle < kSpin && generation.sharers() == 1) {
     relax();
   } else if (idle > (blocking_ ? kYield : kBackgroundYield) ||
-             !courtesy_.yield(now, generation.sharers())) {
+             !backoff_.yield(now, generation.sharers())) {
     pace.slept = true;
     sleep();
   }
 }
 
-void Lane::sleep() {
+void Communicator::sleep() {
   set_awake();  // an outer `drive` may have slept on other channels
   const auto& blocked = traffic_.blocked;
   std::vector<pollfd> fds(blocked.size());
@@ -191,11 +192,11 @@ void Lane::sleep() {
   for (size_t i = 0; i < blocked.size(); ++i) blocked[i]->link->after_sleep(fds[i]);
 }
 
-void Lane::set_awake() {
+void Communicator::set_awake() {
   for (auto& channel : channels_) channel->sleeps_on = 0;
 }
 
-Position Lane::position() {
+Position Communicator::position() {
   std::lock_guard lock(mutex_);
   const auto now = Clock::now();
   Position position{id, succeeded_, traffic_.signature, Position::State::done, false, {}, {}};
@@ -214,13 +215,13 @@ Position Lane::position() {
   return position;
 }
 
-void Lane::wake() {
+void Communicator::wake() {
   std::lock_guard lock(mutex_);
   if (waiter_) waiter_->wake();
   turn_.notify_all();
 }
 
-void Lane::close() {
+void Communicator::close() {
   std::unique_ptr<Worker> worker;  // joined after the lock is let go
   std::lock_guard lock(mutex_);
   worker = std::move(worker_);
@@ -228,7 +229,7 @@ void Lane::close() {
   if (runner_ == std::thread::id()) release();
 }
 
-void Lane::release() {
+void Communicator::release() {
   channels_.clear();
   scratch_ = {};
   waiter_.reset();

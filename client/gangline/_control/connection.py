@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from gangline import _native, _network
-from gangline._errors import JoinError
-from gangline._settings import Settings, split_address
+from gangline import _native
+from gangline._control import network
+from gangline._control.errors import JoinError
+from gangline._control.settings import Settings, split_address
 from gangline_coord.protocol import codec, messages
 
 _KEEPALIVE = 30  # seconds; the control connection may idle for days, and a NAT would forget it
@@ -109,7 +110,7 @@ async def _start_threads(
     with ExitStack() as stack:
         pulse = stack.enter_context(socket.socket(own.family))
         await _upgrade(pulse, own.getpeername(), headers)
-        contact, listeners = _network.listen(settings, own.getsockname()[0], public, stack)
+        contact, listeners = network.listen(settings, own.getsockname()[0], public, stack)
         coordinator = own.getpeername()[0]
         member = _native.Member(
             [listener.fileno() for listener in listeners],

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gangline._arrays import as_list, check_writable, like, same_memory, view_all
-from gangline._dtypes import check_op, name_of
-from gangline._lane import Call, Lane
 from gangline._native import Signature
-from gangline._space import Array, Pieces, Space, is_plain
+from gangline._ops.arrays import as_list, check_writable, like, same_memory, view_all
+from gangline._ops.communicator import Call, Communicator
+from gangline._ops.dtypes import check_op, name_of
+from gangline._ops.memory import Array, Pieces, Space, is_plain
 
 _ANY_LENGTH = -1
 
 
-def all_reduce(lane: Lane, x: Any, op: str, out: Any, compress: str | None) -> Call[Any]:
+def all_reduce(lane: Communicator, x: Any, op: str, out: Any, compress: str | None) -> Call[Any]:
     inputs, outputs = as_list(x), [] if out is None else as_list(out)
     if out is not None and len(outputs) != len(inputs):
         raise ValueError(f"out has {len(outputs)} arrays, and the input has {len(inputs)}")
@@ -51,7 +51,7 @@ def all_reduce(lane: Lane, x: Any, op: str, out: Any, compress: str | None) -> C
     return Call(body, Signature("all_reduce", described, op, compress=bool(compress)), space)
 
 
-def broadcast(lane: Lane, x: Any, root: int) -> Call[Any]:
+def broadcast(lane: Communicator, x: Any, root: int) -> Call[Any]:
     root = check_rank(lane, root, "root")
     space, arrays = view_all(as_list(x))
     if lane.seat != root:
@@ -68,7 +68,7 @@ def broadcast(lane: Lane, x: Any, root: int) -> Call[Any]:
     return Call(body, Signature("broadcast", _describe(arrays), root=root), space)
 
 
-def all_gather(lane: Lane, x: Any) -> Call[Any]:
+def all_gather(lane: Communicator, x: Any) -> Call[Any]:
     space, (array,) = view_all([x])
     array = _with_rows(array)
 
@@ -91,7 +91,7 @@ def all_gather(lane: Lane, x: Any) -> Call[Any]:
     return Call(body, Signature("all_gather", [_describe_rows(array)]), space)
 
 
-def reduce_scatter(lane: Lane, x: Any, op: str) -> Call[Any]:
+def reduce_scatter(lane: Communicator, x: Any, op: str) -> Call[Any]:
     space, (array,) = view_all([x])
     dtype = name_of(array.dtype)
     check_op(op, [dtype])
@@ -113,7 +113,7 @@ def reduce_scatter(lane: Lane, x: Any, op: str) -> Call[Any]:
     return Call(body, Signature("reduce_scatter", _describe([array]), op), space)
 
 
-def all_to_all(lane: Lane, xs: Sequence[Any]) -> Call[list[Any]]:
+def all_to_all(lane: Communicator, xs: Sequence[Any]) -> Call[list[Any]]:
     if not isinstance(xs, list | tuple):
         raise TypeError(f"all_to_all takes a list of arrays, not {type(xs).__name__}")
     if len(xs) != lane.size:
@@ -144,7 +144,7 @@ def all_to_all(lane: Lane, xs: Sequence[Any]) -> Call[list[Any]]:
     return Call(body, Signature("all_to_all", [described]), space)
 
 
-def message(pair: Lane, x: Any) -> Call[Any]:
+def message(pair: Communicator, x: Any) -> Call[Any]:
     """A send for the pair's first member, and a recv for its second."""
     space, (array,) = view_all([x])
     sending = pair.seat == 0
@@ -160,7 +160,7 @@ def message(pair: Lane, x: Any) -> Call[Any]:
     return Call(body, Signature("send/recv", _describe([array])), space)
 
 
-def check_rank(lane: Lane, rank: int, name: str) -> int:
+def check_rank(lane: Communicator, rank: int, name: str) -> int:
     if not hasattr(rank, "__index__"):
         raise TypeError(f"{name} must be an integer, not {rank!r}")
     if not 0 <= rank < lane.size:
