@@ -115,5 +115,14 @@ def join(address: str | None = None, **settings: Unpack[Options]) -> Group:
 
     Each setting also reads from GANGLINE_<NAME>. With none at all, this is a group of one.
     """
-    session = open_session(resolve(address, settings))
+    return join_next(open_session(resolve(address, settings)))
+
+
+def join_next(session: Session) -> Group:
+    """Waits for a place in the session's next generation. A failure closes the session."""
     return Group._joined(session, session.join())
+
+
+def finish_job(group: Group, name: str) -> None:
+    """Waits in a last barrier, which tells the coordinator that the job's work is done."""
+    group._lane.call(None, control_calls.barrier, name, True)

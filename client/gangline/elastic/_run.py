@@ -20,10 +20,10 @@ import msgspec
 from msgspec.structs import replace
 
 from gangline._control.errors import GanglineError, GroupAborted, GroupFinished, JoinError, aborted
+from gangline._control.membership import Membership
 from gangline._control.session import Session, open_session
 from gangline._control.settings import Options, resolve
-from gangline._ops import control_calls
-from gangline._ops.group import Group
+from gangline._ops.group import Group, finish_job, join_next
 from gangline.elastic._state import State
 from gangline_coord.protocol import limits
 
@@ -128,7 +128,7 @@ class _Member(Generic[T]):
                     if self._take_part(group):
                         break
                 except BaseException as error:
-                    group._close(error)
+                    group.__exit__(type(error), error, error.__traceback__)
                     raise
             return self._results[0]
         finally:
@@ -137,7 +137,7 @@ class _Member(Generic[T]):
     def _join(self) -> Group | None:
         """Returns None if the job has finished, with this member's part in it done."""
         try:
-            return Group._joined(self._session, self._session.join())
+            return join_next(self._session)
         except GroupFinished as finished:
             if self._results:
                 return None
@@ -151,19 +151,21 @@ class _Member(Generic[T]):
 
     def _take_part(self, group: Group) -> bool:
         """Returns whether this generation finished the job."""
+        membership = self._session.membership
+        assert membership is not None
         self._results.clear()
         began = time.monotonic()
         try:
-            fatal = self._adopt(group)
+            fatal = self._adopt(group, membership)
             if fatal is None:
                 self._results.append(self._train(group, self._state))
-            group._lane.call(None, control_calls.barrier, "the end of elastic.run", True)
+            finish_job(group, "the end of elastic.run")
         except _Resize as resize:
             self._failure = resize.with_traceback(None)
             return False
         except GroupAborted as error:
-            group._membership.raised(error)  # matters only if the error is about another group
-            verdict = group._membership.error()
+            membership.raised(error)  # matters only if the error is about another group
+            verdict = membership.error()
             if (verdict.reason, verdict.rank) == ("raised", group.rank):
                 raise
             self._failed(verdict, time.monotonic() - began)
@@ -172,9 +174,9 @@ class _Member(Generic[T]):
             raise fatal
         return True
 
-    def _adopt(self, group: Group) -> GroupAborted | None:
+    def _adopt(self, group: Group, membership: Membership) -> GroupAborted | None:
         """Makes the state the same on all members, or returns the failure that ends the job."""
-        formed, snapshot = group._membership.formed, self._state._snapshot
+        formed, snapshot = membership.formed, self._state._snapshot
         skipped = self._failure and formed.generation > self._failure.generation + 1
         if self._stamp is None and not formed.resumed:
             self._stamp = _Stamp(formed.generation, -1, -formed.rank)
