@@ -9,6 +9,7 @@ from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
 
 STEP = 0.1  # seconds between beats
+MAILBOX = 99
 
 
 def task(pid, host="a", address="10.0.0.1", machine="kernel/a", **fields):
@@ -131,14 +132,32 @@ class Member:
         self.positions[lane] = position
         self.beat()
 
+    def messages(self, *flows, state="running", mailbox=MAILBOX, call=1, **more):
+        """Moves to a position in a mailbox. Each flow is (peer, sent, received, wants)."""
+        self.positions[mailbox] = m.Position(
+            mailbox,
+            call,
+            digest=1 + self.id,
+            signature=more.get("signature", "recv(x)"),
+            state=state,
+            blocking=more.get("blocking", True),
+            elapsed_ms=more.get("elapsed_ms", 0),
+            flows=[m.Flow(*flow) for flow in flows],
+            messages=True,
+        )
+        self.beat()
+
     def arrive(self, call=1, signature="barrier()", *, lane=0, timeout=1000.0, **fields):
         self.send(m.Arrive(self.generation_id, lane, call, signature, timeout, **fields))
 
     def report(self, reason, message="it failed", **fields):
         self.send(m.Report(self.generation_id, reason, message, **fields))
 
-    def leave(self, finished=None):
-        self.send(m.Leave(self.generation_id, finished or {0: 0}))
+    def leave(self, finished=None, *, flows=()):
+        """Each of `flows` is (peer, sent, received), in `MAILBOX`."""
+        counts = {MAILBOX: [m.Flow(*flow, 0) for flow in flows]} if flows else {}
+        leave = m.Leave(self.generation_id, finished or {0: 0}, counts)
+        self.send(codec.decode_from_member(codec.encode(leave)))
 
     def die(self):
         self.scenario.apply(self.scenario.core.disconnect(self.scenario.now, self.id))

@@ -117,6 +117,7 @@ class Remote(Session):
             previous_size=previous.formed.size if previous else None,
             waited=request.sent_on is not None,
             stood_by=request.stood_by,
+            data_version=messages.DATA_VERSION,
         )
 
     def _fail(self, error: Exception) -> None:

@@ -66,13 +66,14 @@ def admit(world: World, group: Group, member: Member, join: Join) -> None:
     if (group.idle and newcomer) or (again and not group.waiting):
         terms = Terms()
     spare = join.spare or member is group.benched
+    _check_version(group, join)
     _check_room(group, spare)
     size, min_size = _agree(group, terms, join)
     _check_rank(group, terms, member, join, size)
     if not world.public:  # or else peers find a loopback member at the coordinator's address
         _check_reach(world, group, terms, join.task)
 
-    group.terms = terms
+    group.terms, group.data_version = terms, join.data_version
     terms.size, terms.min_size = size, min_size
     if join.rank is not None:
         rival = terms.claims.get(join.rank)
@@ -113,6 +114,15 @@ def _ticket(world: World, group: Group, member: Member, join: Join, spare: bool)
             other.previous_rank = None
         group.returning.clear()
     return Ticket(member, join, world.now, spare, number, rank)
+
+
+def _check_version(group: Group, join: Join) -> None:
+    if not group.idle and join.data_version != group.data_version:
+        raise Refusal(
+            f"this member speaks version {join.data_version} of the protocol between members, and "
+            f"the others in group {group.name!r} speak version {group.data_version}; "
+            "install the same release of Gangline on all of them"
+        )
 
 
 def _check_room(group: Group, spare: bool) -> None:

@@ -114,10 +114,11 @@ def _time_out(world: World, barrier: Barrier, seat: Seat, timeout: float) -> Non
 
 
 def latecomer(generation: Generation, ranks: set[int]) -> Seat:
-    """Picks one of several, preferring a member that is not itself held up in another call."""
+    """Picks one of several, preferring a member that is present and not held up in another call."""
 
-    def order(seat: Seat) -> tuple[bool, int]:
-        return any(lane.position.state == "running" for lane in seat.lanes.values()), seat.rank
+    def order(seat: Seat) -> tuple[bool, bool, int]:
+        held_up = any(lane.position.state == "running" for lane in seat.lanes.values())
+        return seat.finished is not None, held_up, seat.rank
 
     return min((generation.seats[rank] for rank in ranks), key=order)
 

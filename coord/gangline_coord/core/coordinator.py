@@ -161,7 +161,7 @@ class Coordinator:
         world, group = self._world, member.group
         if seat := member.live_seat:
             current = seat.generation.id == leave.generation_id
-            ending.leave(world, seat, leave.finished if current else {})
+            ending.leave(world, seat, leave if current else Leave(seat.generation.id, {}))
         survivor = group is not None and member in group.awaited
         self._forget(member)
         if group and survivor and not (group.generation or group.awaited or group.returning):

@@ -5,12 +5,10 @@ from functools import partial
 
 from ..protocol import limits
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import Position, Report
-from . import barriers, ending, stalls, wording
+from ..protocol.messages import WANTS_ANY, WANTS_BYTES, WANTS_ROOM, Position, Report
+from . import barriers, ending, mailboxes, stalls, wording
 from .model import Generation, Progress, Seat
 from .world import NO_TIMER, World
-
-WANTS_BYTES, WANTS_ROOM = 1, 2
 
 
 def take_beat(world: World, seat: Seat, positions: list[Position]) -> None:
@@ -22,7 +20,7 @@ def take_beat(world: World, seat: Seat, positions: list[Position]) -> None:
             del generation.leaders[lane]
 
     for progress in seat.lanes.values():
-        if generation.live and progress.position.digest:
+        if generation.live and progress.position.digest and not progress.position.messages:
             _compare(world, seat, progress.position)
         if generation.live and generation.leavers:
             _check_leavers(world, seat, progress)
@@ -47,7 +45,10 @@ def _progress(world: World, seat: Seat, position: Position, last: Progress | Non
 
     starved = {}
     for peer, flow in flows.items():
-        if position.state != "running" or not flow.wants & WANTS_BYTES:
+        if position.messages:
+            seats[peer].correspondents.add((seat.rank, position.lane))
+        receiving = position.state == "running" and flow.wants & (WANTS_BYTES | WANTS_ANY)
+        if not receiving or peer == seat.rank:
             continue
         sender = seats[peer].lanes.get(position.lane)
         theirs = sender.flows.get(seat.rank) if sender else None
@@ -57,8 +58,14 @@ def _progress(world: World, seat: Seat, position: Position, last: Progress | Non
     return Progress(position, flows, moved, starved)
 
 
-def _mark(position: Position) -> tuple[int, str, int]:
-    return position.call, position.state, sum(f.sent + f.received for f in position.flows)
+def _mark(position: Position) -> tuple[int, str, bool, int]:
+    """What changes when a call makes progress.
+
+    A thread that begins to wait for an old asynchronous call counts too. It was free until then,
+    and may have just sent what its peers' last heartbeats still show them waiting for.
+    """
+    moved = sum(flow.sent + flow.received for flow in position.flows)
+    return position.call, position.state, position.blocking, moved
 
 
 def _compare(world: World, seat: Seat, position: Position) -> None:
@@ -81,6 +88,10 @@ def _compare(world: World, seat: Seat, position: Position) -> None:
 
 def _check_leavers(world: World, seat: Seat, progress: Progress) -> None:
     lane = progress.position.lane
+    if progress.position.messages:
+        if need := mailboxes.need_of_leaver(seat, progress, progress.flows):
+            ending.end_for_leaver(world, need.leaver, seat, lane, need.why)
+        return
     if ending.end_if_past_leaver(world, seat, lane, progress.position.call):
         return
     stalled = world.now - progress.moved >= seat.member.liveness
@@ -122,7 +133,8 @@ def _end_for_link(world: World, peer: Seat, witness: Seat, error: str) -> None:
 def take_report(world: World, seat: Seat, report: Report) -> None:
     generation = seat.generation
     message, detail = report.message[: limits.MAX_TEXT], report.detail[: limits.MAX_TEXT]
-    if max(report.peer or 0, *(report.members or ()), 0) >= len(generation.seats):
+    named = [report.peer or 0, *(report.members or ()), *(report.awaited or ())]
+    if max(named) >= len(generation.seats):
         raise ProtocolError("a report names a rank that is not in the group")
 
     if report.reason in ("raised", "aborted"):
@@ -133,7 +145,8 @@ def take_report(world: World, seat: Seat, report: Report) -> None:
         pass
     elif report.reason == "timeout":
         if generation.verdict_timer == NO_TIMER:
-            judge = partial(_judge_timeout, world, seat, report, message)
+            rule = _judge_timeout if report.awaited is None else _judge_message_timeout
+            judge = partial(rule, world, seat, report, message)
             generation.verdict_timer = world.at(world.now + 1.5 * generation.beat, judge)
     elif report.peer is None:
         ending.blame(world, seat, "link", f"lost a link: {message}")
@@ -160,6 +173,16 @@ def _judge_timeout(world: World, seat: Seat, report: Report, message: str) -> No
         cause = f"every member had reached {call}{_quiet(world, generation, ranks)}"
     culprit = barriers.latecomer(generation, late or on_device) if late or on_device else None
     ending.end(world, generation, "timeout", culprit, f"{cause}; rank {seat.rank} {message}")
+
+
+def _judge_message_timeout(world: World, seat: Seat, report: Report, message: str) -> None:
+    generation, awaited = seat.generation, set(report.awaited or ())
+    text = f"rank {seat.rank} {message}"
+    if awaited:
+        text = f"{wording.seats(generation.seats, awaited)} did not make the matching call; {text}"
+    others = awaited - {seat.rank}
+    culprit = barriers.latecomer(generation, others) if others else None
+    ending.end(world, generation, "timeout", culprit, text)
 
 
 def _quiet(world: World, generation: Generation, ranks: set[int]) -> str:

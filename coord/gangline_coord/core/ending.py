@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from ..protocol.messages import WORLD, Ended, Reason
-from . import admission, forming, wording
+from ..protocol.messages import WORLD, Ended, Leave, Reason
+from . import admission, forming, mailboxes, wording
 from .model import Generation, Group, Record, Seat, process
 from .world import World
 
@@ -44,11 +44,14 @@ def finish(world: World, generation: Generation) -> None:
     forming.dismiss_spares(world, generation.group)
 
 
-def leave(world: World, seat: Seat, finished: dict[int, int]) -> None:
+def leave(world: World, seat: Seat, message: Leave) -> None:
     """Lets a member go. The others carry on until one of them needs it."""
     generation = seat.generation
     group = generation.group
-    seat.finished = {WORLD: 0} | finished
+    seat.finished = {WORLD: 0} | message.finished
+    seat.final_flows = {
+        (mailbox, flow.peer): flow for mailbox, flows in message.flows.items() for flow in flows
+    }
     seat.lanes = {}
     generation.leavers.append(seat)
     group.departed.add(process(seat.task))
@@ -68,6 +71,12 @@ def leave(world: World, seat: Seat, finished: dict[int, int]) -> None:
         if seat.rank in barrier.missing or seat.rank in barrier.arrived:
             end_for_leaver(world, seat, generation.seats[next(iter(barrier.arrived))], lane)
             return
+    for rank, mailbox in sorted(seat.correspondents):
+        other = generation.seats[rank]
+        progress = other.lanes.get(mailbox)
+        if progress and (need := mailboxes.need_of_leaver(other, progress, [seat.rank])):
+            end_for_leaver(world, need.leaver, other, mailbox, need.why)
+            return
     if seat.accusers:
         end_for_leaver(world, seat, generation.seats[next(iter(seat.accusers))], WORLD)
 
@@ -81,12 +90,13 @@ def end_if_past_leaver(world: World, seat: Seat, lane: int, call: int) -> bool:
     return True
 
 
-def end_for_leaver(world: World, leaver: Seat, needy: Seat, lane: int) -> None:
+def end_for_leaver(world: World, leaver: Seat, needy: Seat, lane: int, why: str = "") -> None:
     if lane not in (leaver.finished or ()):
         lane = WORLD
     last_call = _last_call(leaver, lane)
     when = f"after {wording.call(lane, last_call)}" if last_call else "before its first call"
-    blame(world, leaver, "left", f"left the group {when}, and rank {needy.rank} still needs it")
+    predicate = f"left the group {when}, and rank {needy.rank} still needs it {why}"
+    blame(world, leaver, "left", predicate.rstrip())
 
 
 def _last_call(leaver: Seat, lane: int) -> int:

@@ -81,6 +81,9 @@ class Seat:
     newcomer: bool  # it was not in the generation before
     lanes: dict[int, Progress] = field(default_factory=dict)
     finished: dict[int, int] | None = None  # once it has left: its last call in each lane
+    final_flows: dict[tuple[int, int], Flow] = field(default_factory=dict)  # by mailbox and peer
+    # The rank and mailbox of each position that has had a flow to it, to check when it leaves.
+    correspondents: set[tuple[int, int]] = field(default_factory=set)
     accusers: dict[int, tuple[int, str]] = field(default_factory=dict)  # rank: (beats then, error)
     reminded: float = 0.0
 
@@ -163,6 +166,7 @@ class Group:
     job: str | None = None
     terms: Terms = field(default_factory=Terms)
     generation: Generation | None = None  # the live one
+    data_version: int = 0  # of its members; means nothing while the group is idle
     next_number: int = 0
     last_size: int | None = None  # of this job's last generation
 

@@ -6,16 +6,19 @@ the work per beat stays the same at any size.
 A call is *stuck* when it has not moved for `liveness` and all the peers that it wants are stuck; a
 barrier, when any missing member is. A peer is stuck if its call in that lane is, or if it has none
 there and its only thread is in a stuck call elsewhere. A late member is therefore never stuck.
+
+A mailbox depends on the threads of its peers, and never on their mailboxes: a peer may have an
+asynchronous receive pending while its thread computes, and then goes on to send.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Literal
 
-from ..protocol.messages import WORLD, Waiting
-from . import ending, wording
-from .model import REMINDER, Generation, Seat
+from ..protocol.messages import WANTS_ANY, WORLD, Waiting
+from . import ending, mailboxes, wording
+from .model import REMINDER, Generation, Progress, Seat
 from .world import NO_TIMER, World
 
 # ("call", rank, lane), ("thread", rank, 0) or ("barrier", 0, lane)
@@ -50,6 +53,8 @@ def collectives(generation: Generation) -> dict[tuple[int, int], tuple[list[Seat
     known: dict[int, set[int]] = defaultdict(set)  # a lane's members, as far as beats tell
     for seat in generation.present():
         for lane, progress in seat.lanes.items():
+            if progress.position.messages:
+                continue
             known[lane].update([seat.rank], progress.wanted)
             if progress.position.digest and progress.position.state != "done":
                 inside[lane, progress.position.call].append(seat)
@@ -58,6 +63,14 @@ def collectives(generation: Generation) -> dict[tuple[int, int], tuple[list[Seat
         (lane, call): (seats, set.union(*holding_up(generation, lane, call, known[lane])))
         for (lane, call), seats in inside.items()
     }
+
+
+def message_waits(generation: Generation) -> Iterator[tuple[Seat, Progress]]:
+    """Each mailbox with a running call. Unlike a collective, it is a wait of one member alone."""
+    for seat in generation.present():
+        for progress in seat.lanes.values():
+            if progress.position.messages and progress.position.state == "running":
+                yield seat, progress
 
 
 def _review(world: World, generation: Generation) -> None:
@@ -83,15 +96,23 @@ def _remind(world: World, generation: Generation) -> None:
     }
     if not due:
         return
+
+    def remind(seat: Seat, lane: int, cause: str) -> None:
+        if (seat, lane) in due:
+            seat.reminded = world.now
+            position = seat.lanes[lane].position
+            waited = wording.seconds(position.elapsed_ms // 1000)
+            text = f"{position.signature} has waited {waited} for {cause}"
+            world.send([seat.member.id], Waiting(text))
+
     for (lane, _), (seats, late) in collectives(generation).items():
         cause = wording.seats(generation.seats, late) if late else "data, with every member in it"
         for seat in seats:
-            if (seat, lane) in due:
-                seat.reminded = world.now
-                position = seat.lanes[lane].position
-                waited = wording.seconds(position.elapsed_ms // 1000)
-                text = f"{position.signature} has waited {waited} for {cause}"
-                world.send([seat.member.id], Waiting(text))
+            remind(seat, lane, cause)
+    for seat, progress in message_waits(generation):
+        peers = mailboxes.awaited(seat, progress)
+        cause = wording.seats(generation.seats, peers) if peers else "data"
+        remind(seat, progress.position.lane, cause)
 
 
 def _find_cycle(world: World, generation: Generation) -> list[tuple[int, int]]:
@@ -122,6 +143,16 @@ def _stalled(world: World, generation: Generation) -> dict[Node, set[Node]]:
         at_barrier = barrier and rank in barrier.arrived
         return ("call", rank, lane) if busy or at_barrier else ("thread", rank, 0)
 
+    def correspondents(progress: Progress) -> Iterator[Node]:
+        mailbox = progress.position.lane
+        for rank in progress.wanted:
+            other = generation.seats[rank]
+            theirs = other.lanes.get(mailbox)
+            if theirs and theirs.position.state == "device":
+                yield "call", rank, mailbox  # which is never stuck
+            elif other.finished is None or progress.flows[rank].wants != WANTS_ANY:
+                yield "thread", rank, 0
+
     needs: dict[Node, set[Node]] = {}
     for lane, barrier in generation.barriers.items():
         for rank, since in barrier.arrived.items():
@@ -133,7 +164,10 @@ def _stalled(world: World, generation: Generation) -> dict[Node, set[Node]]:
             call: Node = ("call", seat.rank, lane)
             stalled = seat.member.heard - progress.moved >= seat.member.liveness
             if stalled and not progress.starved and (wanted := progress.wanted):
-                needs[call] = {peer(rank, lane) for rank in wanted}
+                if not progress.position.messages:
+                    needs[call] = {peer(rank, lane) for rank in wanted}
+                elif threads := set(correspondents(progress)):
+                    needs[call] = threads
             if call in needs and progress.position.blocking and progress.position.state != "done":
                 needs.setdefault(("thread", seat.rank, 0), set()).add(call)
     return needs
@@ -143,13 +177,12 @@ def _describe(generation: Generation, rank: int, lane: int) -> str:
     seat = generation.seats[rank]
     barrier = generation.barriers.get(lane)
     if barrier and rank in barrier.arrived:
-        signature, call, peers = barrier.call.signature, barrier.call.call, sorted(barrier.missing)
+        peers = sorted(barrier.missing)
+        call = f"{barrier.call.signature} ({wording.call(lane, barrier.call.call)})"
+    elif (progress := seat.lanes[lane]).position.messages:
+        peers, call = mailboxes.awaited(seat, progress), progress.position.signature
     else:
-        progress = seat.lanes[lane]
-        signature, call, peers = (
-            progress.position.signature,
-            progress.position.call,
-            progress.wanted,
-        )
+        peers = progress.wanted
+        call = f"{progress.position.signature} ({wording.call(lane, progress.position.call)})"
     others = wording.listing((f"rank {peer}" for peer in peers), len(peers))
-    return f"{wording.who(seat)} waits for {others} in {signature} ({wording.call(lane, call)})"
+    return f"{wording.who(seat)} waits for {others} in {call}"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ..protocol.messages import WORLD, Task
 from ..protocol.status import GroupStatus, MemberStatus, PastGeneration, WaitStatus
-from . import forming, stalls, wording
+from . import forming, mailboxes, stalls, wording
 from .model import Generation, Group, Member, Record, Seat
 
 LONG_WAIT = 10.0  # seconds
@@ -89,6 +89,8 @@ def _seated(seat: Seat, now: float) -> MemberStatus:
         row.state, row.call, row.silent = "left", seat.finished[WORLD], 0.0
     for lane, progress in seat.lanes.items():
         position = progress.position
+        if position.messages and not position.blocking and row.state != "working":
+            continue  # a message in the background says less than the call that is shown
         if position.state != "done" or (lane == WORLD and row.state == "working"):
             row.call, row.signature = position.call, position.signature
         if position.state != "done":
@@ -127,6 +129,10 @@ def _waits(generation: Generation, now: float) -> Iterator[WaitStatus]:
         inside = [seat.rank for seat in seats if seat.rank not in late]
         if inside:
             yield wait(lane, number, longest.signature, longest.elapsed_ms / 1000, inside, late)
+    for seat, progress in stalls.message_waits(generation):
+        position, late = progress.position, set(mailboxes.awaited(seat, progress))
+        age = position.elapsed_ms / 1000
+        yield wait(position.lane, position.call, position.signature, age, [seat.rank], late)
 
 
 def _past(record: Record, now: float) -> PastGeneration:

@@ -15,12 +15,18 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 1  # of this protocol
+DATA_VERSION = 2  # of the protocol between members, which the coordinator only compares
 DEFAULT_PORT = 29470
 CONTROL_PATH = "/v1/member"
 PULSE_PATH = "/v1/pulse"
 PULSE_HEADER = "Gangline-Member"
 WORLD = 0
+
+# The bits of `Flow.wants`: what a sleeping call waits for on one link.
+WANTS_BYTES = 1  # bytes from this peer
+WANTS_ROOM = 2  # room to send to this peer
+WANTS_ANY = 4  # bytes from this peer or from another, as `recv_any` does
 
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -62,6 +68,15 @@ class Task(Struct, frozen=True):
     info: bytes = b"\xc0"  # an encoded value, opaque to the coordinator
 
 
+class Flow(Struct, frozen=True, array_like=True):
+    """The bytes that have crossed one link. Its handshake counts as one byte each way."""
+
+    peer: Count
+    sent: Count
+    received: Count
+    wants: Count  # the `WANTS_` bits of a sleeping call, any one of which would wake it
+
+
 # From a member, on the control connection.
 
 
@@ -86,6 +101,7 @@ class Join(Message, frozen=True):
     previous_size: Count | None = None  # likewise: how many survivors to expect
     waited: bool = False  # it was waiting for a place when it lost the coordinator
     stood_by: bool = False  # and it had been sent `StandBy`
+    data_version: int = 1  # members can link only if theirs are equal
 
 
 class Arrive(Message, frozen=True):
@@ -119,6 +135,7 @@ class Report(Message, frozen=True):
     lane: int = WORLD
     call: Count = 0
     members: list[Count] | None = None  # the lane's ranks, unless it is `WORLD`
+    awaited: list[Count] | None = None  # on a timeout of a message call: whom it waited for
 
 
 class Leave(Message, frozen=True):
@@ -126,6 +143,7 @@ class Leave(Message, frozen=True):
 
     generation_id: int
     finished: dict[int, Count]  # for each lane that this member is in, its last call
+    flows: dict[int, list[Flow]] = {}  # for each mailbox, its final byte counts; absent means 0
 
 
 class Usage(Message, frozen=True):
@@ -207,15 +225,6 @@ class Ended(Message, frozen=True):
 # From a member, on the pulse connection. These are msgpack arrays, written by native code.
 
 
-class Flow(Struct, frozen=True, array_like=True):
-    """One link of a lane."""
-
-    peer: Count
-    sent: Count
-    received: Count
-    wants: Count  # a sleeping call waits: 1 for the peer's bytes, 2 for room to send, 3 for either
-
-
 class Position(Struct, frozen=True, array_like=True):
     """Where a member is in one lane."""
 
@@ -227,6 +236,7 @@ class Position(Struct, frozen=True, array_like=True):
     blocking: bool  # the call holds up the only thread that has made calls on this member
     elapsed_ms: Count  # since it entered the call; 0 when done
     flows: list[Flow]
+    messages: bool = False  # a mailbox, whose `call` and `digest` are never compared
 
 
 class Beat(Struct, frozen=True, array_like=True):

@@ -163,3 +163,21 @@ def test_a_death_after_the_final_barrier_leaves_the_next_run_nothing_to_resume(s
     a.leave({0: 1})
     b.die()
     assert not s.connect(pid=a.task.pid).join(size=1, job="j").take(m.Formed).resumed
+
+
+@pytest.mark.parametrize("phase", ["forming", "running", "rejoining"])
+def test_a_member_of_another_data_version_is_refused(s, phase):
+    members = [s.join(size=2) for _ in range(1 if phase == "forming" else 2)]
+    if phase == "rejoining":
+        members[1].die()
+    message = s.join(size=2, spare=True, data_version=2).take(m.Refused).message
+    assert "version 2" in message and "install the same release" in message
+    assert quiet([s.join(size=3, group="other", data_version=2)])
+
+
+@pytest.mark.parametrize("jobs", [(None, None), ("j", "j"), ("j", "k")])
+@pytest.mark.parametrize("end", ["leave", "die"])
+def test_a_group_that_is_used_again_forgets_its_data_version(s, jobs, end):
+    (old,) = s.form(1, job=jobs[0])
+    getattr(old, end)()
+    assert len(s.form(2, job=jobs[1], data_version=2)) == 2
