@@ -17,7 +17,7 @@ import numpy as np
 
 from bench import chaos_member, hosts
 from bench.chaos_member import Aborted, Crashed, Done, Event, Stepped, Work
-from gangline.launch._coordinator import reserve_port
+from gangline.launch._process.ports import reserve_port
 from gangline_coord.protocol.messages import Reason
 
 SIZE = 4

@@ -3,11 +3,12 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import psutil
 import pytest
 
-PATIENCE = 40
+TIMEOUT = 40
 
 
 class Program:
@@ -53,14 +54,14 @@ class Program:
             return matches if len(matches) >= count else None
 
         with self._changed:
-            self._changed.wait_for(lambda: found() or not self._open, PATIENCE)
+            self._changed.wait_for(lambda: found() or not self._open, TIMEOUT)
             matches = found()
         assert matches, f"expected {count} of {pattern!r} in:\n{self.out}{self.err}"
         return matches
 
     def wait(self):
         try:
-            self.process.wait(PATIENCE)
+            self.process.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             pytest.fail(f"still running, after:\n{self.out[-4000:]}{self.err[-4000:]}")
         for reader in self._readers:
@@ -75,8 +76,12 @@ class Program:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def embedded_coordinator(self):
-        [coordinator] = [p for p in self.descendants() if p.cmdline()[1:2] == ["-P"]]
-        return coordinator
+        """Waits for it, since the tasks may be running before the coordinator's reaper is."""
+        while True:
+            for process in self.descendants():
+                if process.cmdline()[1:2] == ["-P"]:
+                    return process
+            time.sleep(0.01)
 
 
 @pytest.fixture
@@ -134,7 +139,7 @@ def assert_gone():
         def running():
             return [p for p in processes if p.is_running() and _status(p) != psutil.STATUS_ZOMBIE]
 
-        for _ in range(PATIENCE * 10):  # an orphan stays a zombie where init does not reap
+        for _ in range(TIMEOUT * 10):  # an orphan stays a zombie where init does not reap
             if not running():
                 return
             psutil.wait_procs(running(), timeout=0.1)

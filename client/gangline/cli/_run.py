@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from gangline.launch._job import Job
+    from gangline.launch._job.model import Job
 
 # Whatever follows the script or command is its own.
 SETTINGS = {"allow_interspersed_args": False}
@@ -89,10 +89,10 @@ def run(
     ] = None,
 ) -> None:
     """Start a gang of processes, and stop or restart them as one."""
-    from gangline.launch._job import LaunchError
-    from gangline.launch._job_file import read_job_file
-    from gangline.launch._launcher import Options, launch
-    from gangline.launch._supervisor import Handling
+    from gangline.launch._job.file import read_job_file
+    from gangline.launch._job.model import LaunchError
+    from gangline.launch._runners.command import Options, launch
+    from gangline.launch._supervision.supervisor import Handling
 
     try:
         _check_flags(context.params)
@@ -116,7 +116,7 @@ def run(
 
 def _check_flags(flags: dict[str, Any]) -> None:
     from gangline._control.settings import split_address
-    from gangline.launch._job import MAX_TASKS, LaunchError
+    from gangline.launch._job.model import MAX_TASKS, LaunchError
 
     given = {name: value for name, value in flags.items() if value not in (None, (), [])}
     for name, value in given.items():
@@ -148,7 +148,7 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 
 def _amounts(pairs: Sequence[str], **flags: float | None) -> dict[str, float]:
-    from gangline.launch._job import LaunchError
+    from gangline.launch._job.model import LaunchError
 
     amounts = {kind: amount for kind, amount in flags.items() if amount is not None}
     for pair in pairs:
@@ -163,7 +163,7 @@ def _amounts(pairs: Sequence[str], **flags: float | None) -> dict[str, float]:
 
 
 def _gang(flags: dict[str, Any], amounts: dict[str, float]) -> "Job":
-    from gangline.launch._job import DEFAULT_RESTARTS, Role, job_of_gang, resolve_command
+    from gangline.launch._job.model import DEFAULT_RESTARTS, Role, job_of_gang, resolve_command
 
     n, spares, min_size = flags["n"] or 1, flags["spares"] or 0, flags["min_size"]
     if spares and not min_size:

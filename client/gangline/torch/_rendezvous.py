@@ -112,15 +112,16 @@ def _public_host(options: Any) -> str | None:
 @contextmanager
 def _embedded_coordinator(public_host: str | None) -> Iterator[Place]:
     bind = "127.0.0.1" if public_host is None else "::" if ":" in public_host else "0.0.0.0"
-    program = Path(__file__).with_name("_keeper.py")  # by its path, so that it imports no torch
+    # Started by its path, because `-m` would import this package, and torch with it.
+    program = Path(__file__).with_name("_coordinator_daemon.py")
     command = [sys.executable, "-P", str(program), bind, public_host or bind]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as keeper:
-        assert keeper.stdout and keeper.stderr
-        said = keeper.stdout.readline().split()
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as daemon:
+        assert daemon.stdout and daemon.stderr
+        said = daemon.stdout.readline().split()
         if not said:
             raise gangline.JoinError(
-                f"rank 0 could not start a coordinator:\n{keeper.stderr.read()}"
+                f"rank 0 could not start a coordinator:\n{daemon.stderr.read()}"
             )
-        keeper.wait()
+        daemon.wait()
         yield {"address": said[0], "token": said[1]}

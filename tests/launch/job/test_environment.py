@@ -1,7 +1,7 @@
 import json
 
-from gangline.launch._environment import Site, task_environment, tensorflow_servers
-from gangline.launch._job import Role, job_of_gang, job_of_roles
+from gangline.launch._job.environment import Site, task_environment, tensorflow_servers
+from gangline.launch._job.model import Role, job_of_gang, job_of_roles
 
 POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 
-from gangline.launch._attempts import raised, run_task
+from gangline.launch._runners.task import raised, run_task
 
 
 def _main(work: int, answer: int) -> None:

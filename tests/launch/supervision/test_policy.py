@@ -6,11 +6,11 @@ import signal
 
 import pytest
 
-from gangline.launch._events import Broken, Exited, Interrupted, Lost, Seen, Start
-from gangline.launch._job import Role, job_of_gang, job_of_roles
-from gangline.launch._policy import Policy, backoff
-from gangline.launch._status import Verdict
-from gangline.launch._summary import summarise
+from gangline.launch._coordinator.group_view import Verdict
+from gangline.launch._job.model import Role, job_of_gang, job_of_roles
+from gangline.launch._supervision.events import Broken, Exited, Interrupted, Lost, Seen, Start
+from gangline.launch._supervision.policy import Policy, backoff
+from gangline.launch._supervision.summary import summarise
 
 RAISED = Verdict("raised", "rank 0 raised ValueError", rank=0)
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from gangline.launch._discovery import discover, visible_gpus
-from gangline.launch._job import LaunchError
-from gangline.launch._resources import allocate
+from gangline.launch._job.discovery import discover, visible_gpus
+from gangline.launch._job.model import LaunchError
+from gangline.launch._job.resources import allocate
 
 UUID, MIG = "GPU-8932f937-d72c-4106-c12f-20bd9faed9f6", "MIG-GPU-8932f937/1/0"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gangline.launch._job import LaunchError
-from gangline.launch._job_file import read_job_file
+from gangline.launch._job.file import read_job_file
+from gangline.launch._job.model import LaunchError
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "job"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "job"
 GOOD = """\
 # données de l'été
 [roles."maître"]

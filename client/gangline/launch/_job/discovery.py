@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from gangline.launch._job import Job, LaunchError
-from gangline.launch._process import describe_status
-from gangline.launch._resources import Devices, allocate
+from gangline.launch._job.model import Job, LaunchError
+from gangline.launch._job.resources import Devices, allocate
+from gangline.launch._process.process import describe_status
 
 _SCRIPT_SECONDS = 30
 _GPU_ENTRY = re.compile(r"\d+|(GPU|MIG)-\S+")

@@ -3,14 +3,14 @@
 import contextlib
 import os
 import secrets
-import socket
 import sys
 import tempfile
 from typing import Self
 
 from gangline._control.errors import GroupAborted
-from gangline.launch._process import Process, describe_status
-from gangline.launch._status import Verdict, read_group
+from gangline.launch._coordinator.group_view import Verdict, read_group
+from gangline.launch._process.ports import reserve_port
+from gangline.launch._process.process import Process, describe_status
 
 
 class Coordinator:
@@ -32,8 +32,8 @@ class Coordinator:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             host, port = stack.enter_context(reserve_port(self._host)).getsockname()[:2]
-            self.address = join_address(self._advertise, port)
-            self._own_address = join_address(host, port)
+            self.address = _format_address(self._advertise, port)
+            self._own_address = _format_address(host, port)
             self._log = stack.enter_context(tempfile.TemporaryFile())
             env = {k: v for k, v in os.environ.items() if not k.startswith("GANGLINE_")}
             env |= {
@@ -75,18 +75,5 @@ class Coordinator:
         return Verdict("coordinator", message, last_words)
 
 
-def reserve_port(host: str) -> socket.socket:
-    """Binds a free port without listening, which leaves it to a server that sets SO_REUSEADDR."""
-    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-    reserved = socket.socket(family)
-    try:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(address)
-    except OSError as error:
-        reserved.close()
-        raise OSError(error.errno, f"cannot listen on {host}: {error.strerror}") from None
-    return reserved
-
-
-def join_address(host: str, port: int) -> str:
+def _format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-from gangline.launch import _keeper
+from gangline.launch._process import reaper
 
 
 class Process:
-    """A command under its keeper. `pid` is the keeper's, which is the command's session id."""
+    """A command under its reaper. `pid` is the reaper's, which is the command's session id."""
 
     def __init__(
         self,
@@ -23,9 +23,9 @@ class Process:
         output: int | IO[bytes] = subprocess.PIPE,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        keeper = [sys.executable, "-I", "-S", _keeper.__file__, str(os.getpid()), ",".join(cpus)]
+        wrapper = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), ",".join(cpus)]
         self._popen = subprocess.Popen(
-            [*keeper, *command],
+            [*wrapper, *command],
             env=env,
             bufsize=0,
             stdin=subprocess.DEVNULL,
@@ -44,7 +44,7 @@ class Process:
         """Returns the command's exit code, or the negative of the signal that killed it."""
         if self._popen.returncode is None:
             self._popen.wait()
-            self._signal_group(signal.SIGKILL)  # somebody may have killed the keeper itself
+            self._signal_group(signal.SIGKILL)  # somebody may have killed the reaper itself
         return self._popen.returncode
 
     def ask_to_stop(self, number: int) -> None:
@@ -54,7 +54,7 @@ class Process:
             self._signal_group(signal.SIGCONT)
 
     def kill(self) -> None:
-        self._popen.send_signal(_keeper.KILL_ALL)
+        self._popen.send_signal(reaper.KILL_ALL)
         self._popen.send_signal(signal.SIGCONT)
 
     def _signal_group(self, number: int) -> None:

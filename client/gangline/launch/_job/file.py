@@ -11,8 +11,15 @@ from typing import Any
 
 import msgspec
 
-from gangline.launch._job import MAX_TASKS, Job, LaunchError, Role, job_of_roles, resolve_command
-from gangline.launch._resources import check_amount
+from gangline.launch._job.model import (
+    MAX_TASKS,
+    Job,
+    LaunchError,
+    Role,
+    job_of_roles,
+    resolve_command,
+)
+from gangline.launch._job.resources import check_amount
 
 _MAX_BYTES = 1 << 20
 _NAME = re.compile(r"[^\s/,.\x00-\x1f\x7f][^/,\x00-\x1f\x7f]{0,59}")

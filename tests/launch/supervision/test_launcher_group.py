@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from bench import hosts
-from gangline.launch._events import Exited
-from gangline.launch._machines import _Post, _settle
+from gangline.launch._supervision.events import Exited
+from gangline.launch._supervision.launcher_group import _Post, _settle
 
 WORKER = Path(__file__).with_name("worker.py")
 SLEEP = ("sh", "-c", "echo up; sleep 600")

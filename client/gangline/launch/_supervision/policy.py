@@ -24,7 +24,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gangline.launch._events import (
+from gangline.launch._job.model import Job, Task
+from gangline.launch._supervision.events import (
     Action,
     Broken,
     Event,
@@ -35,7 +36,6 @@ from gangline.launch._events import (
     Start,
     Stop,
 )
-from gangline.launch._job import Job, Task
 
 MAX_BACKOFF = 5.0
 _FIRST_BACKOFF = 0.1

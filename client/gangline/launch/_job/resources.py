@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
-from gangline.launch._job import LaunchError
+from gangline.launch._job.model import LaunchError
 
 Devices = dict[str, list[str]]  # addresses by kind, such as {"gpu": ["3", "1"]}
 

@@ -5,26 +5,15 @@ import logging
 import pickle
 import secrets
 import time
-import traceback
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-import gangline
 from gangline._control.errors import GroupAborted
-from gangline.launch._coordinator import Coordinator
-from gangline.launch._policy import backoff
+from gangline.launch._coordinator.embedded import Coordinator
+from gangline.launch._runners.task import Outcome
+from gangline.launch._supervision.policy import backoff
 
 _log = logging.getLogger("gangline.launch")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How one task ended. A runner makes one itself, with an `error`, for a task that it lost."""
-
-    rank: int | None
-    error: GroupAborted | None = None
-    pickled_result: bytes = b""
 
 
 _Start = Callable[[dict[str, Any], Callable[[], GroupAborted | None]], Iterable[Outcome]]
@@ -38,38 +27,6 @@ def check_arguments(fn: object, n: object, args: object) -> None:
         raise ValueError(f"n must be a whole number, 1 or more, not {n!r}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
-
-
-def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: Any) -> Outcome:
-    """Joins with `settings`, calls `fn(group, *args)`, and returns what came of it.
-
-    An exception, or a result that cannot be pickled, ends the generation for the other members
-    and comes back in the outcome as text, so the driver needs none of its classes.
-    """
-    import cloudpickle
-
-    rank, generation = settings.get("rank"), settings.get("generation", 0)
-    try:
-        with gangline.join(**settings) as group:
-            rank, generation = group.rank, group.generation
-            return Outcome(rank, pickled_result=cloudpickle.dumps(fn(group, *args)))
-    except GroupAborted as error:
-        return Outcome(rank, error)
-    except (Exception, SystemExit) as error:
-        return raised(error, rank, generation)
-
-
-def raised(error: BaseException, rank: int | None, generation: int) -> Outcome:
-    who = "a task" if rank is None else f"rank {rank}"
-    headline = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-    cause = GroupAborted(
-        f"{who} raised {headline}",
-        generation=generation,
-        rank=rank,
-        reason="raised",
-        detail="".join(traceback.format_exception(error)),
-    )
-    return Outcome(rank, cause)
 
 
 def run_attempts(

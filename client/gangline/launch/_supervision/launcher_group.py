@@ -10,18 +10,20 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
-import gangline
 from gangline._control.errors import GanglineError, GroupAborted
 from gangline._control.settings import split_address
-from gangline.launch._environment import free_ports
-from gangline.launch._events import Broken, Event, Lost
-from gangline.launch._job import LaunchError
-from gangline.launch._output import show
+from gangline.launch._job.model import LaunchError
+from gangline.launch._process.output import show
+from gangline.launch._process.ports import free_ports
+from gangline.launch._supervision.events import Broken, Event, Lost
 from gangline_coord.protocol.access import is_loopback
+
+if TYPE_CHECKING:
+    from gangline._ops.group import Group
 
 _TICK = 0.1  # seconds between exchanges
 _FAREWELL = 2.0  # seconds to wait for the last exchange
@@ -115,17 +117,17 @@ class Machines:
         finally:
             group.close()
 
-    def _first_host(self, group: "gangline.Group") -> str:
+    def _first_host(self, group: "Group") -> str:
         """Machine 0's address. If it joined over loopback, it is where the coordinator is."""
         host = split_address(group.task_infos()[0].address, "address")[0]
         return split_address(self._address, "address")[0] if is_loopback(host) else host
 
-    def _join(self, group: str, **settings: Any) -> "gangline.Group":
-        return gangline.join(
-            self._address, group=group, role="launcher", transport="tcp", **settings
-        )
+    def _join(self, group: str, **settings: Any) -> "Group":
+        from gangline._ops.group import join  # loads numpy, which a lone launcher never needs
 
-    def _close_ranks(self, **settings: int) -> "gangline.Group":
+        return join(self._address, group=group, role="launcher", transport="tcp", **settings)
+
+    def _close_ranks(self, **settings: int) -> "Group":
         name = f"{self._name}.launchers{-len(self._losses) or ''}"
         return self._join(name, job=self.offers[0].job_id, join_timeout=self._patience, **settings)
 
@@ -219,7 +221,7 @@ def _settle(posts: list[_Post], number: int) -> dict[int, list[Event]] | None:
     return {post.machine: post.events for post in posts}
 
 
-def _exchange(group: "gangline.Group", value: Any) -> list[Any]:
+def _exchange(group: "Group", value: Any) -> list[Any]:
     values = group.exchange(msgspec.msgpack.encode(value))
     return [msgspec.msgpack.decode(other, type=type(value)) for other in values]
 

@@ -9,18 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gangline.launch._coordinator import Coordinator
-from gangline.launch._discovery import count_cores, reserve_devices
-from gangline.launch._environment import Site, free_ports, tensorflow_servers
-from gangline.launch._events import Broken
-from gangline.launch._job import Job, LaunchError, job_of_gang
-from gangline.launch._machines import Machines, Offer
-from gangline.launch._output import show
-from gangline.launch._policy import Policy
-from gangline.launch._resources import Devices
-from gangline.launch._status import read_group
-from gangline.launch._summary import summarise
-from gangline.launch._supervisor import Handling, Supervisor
+from gangline.launch._coordinator.embedded import Coordinator
+from gangline.launch._coordinator.group_view import read_group
+from gangline.launch._job.discovery import count_cores, reserve_devices
+from gangline.launch._job.environment import Site, tensorflow_servers
+from gangline.launch._job.model import Job, LaunchError, job_of_gang
+from gangline.launch._job.resources import Devices
+from gangline.launch._process.output import show
+from gangline.launch._process.ports import free_ports
+from gangline.launch._supervision.events import Broken
+from gangline.launch._supervision.launcher_group import Machines, Offer
+from gangline.launch._supervision.policy import Policy
+from gangline.launch._supervision.summary import summarise
+from gangline.launch._supervision.supervisor import Handling, Supervisor
 
 _LOOK_EVERY = 0.5  # seconds
 

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 
-from gangline.launch._coordinator import reserve_port
-from gangline.launch._job import Job, Task
-from gangline.launch._resources import Devices
+from gangline.launch._job.model import Job, Task
+from gangline.launch._job.resources import Devices
 
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
@@ -35,13 +33,6 @@ class Site:
 
     def attempt_id(self, attempt: int) -> str:
         return f"{self.job_id}-{attempt}"
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(reserve_port("127.0.0.1")).getsockname()[1] for _ in range(count)
-        ]
 
 
 def tensorflow_servers(job: Job) -> list[Task]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from gangline.launch._job import Task
-from gangline.launch._status import Verdict
+from gangline.launch._coordinator.group_view import Verdict
+from gangline.launch._job.model import Task
 
 
 class Exited(Struct, tag=True, frozen=True):

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from gangline.launch._job import Task
-from gangline.launch._output import Relay
-from gangline.launch._process import Process
+from gangline.launch._job.model import Task
+from gangline.launch._process.output import Relay
+from gangline.launch._process.process import Process
 
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the user says otherwise
 

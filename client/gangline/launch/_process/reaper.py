@@ -1,8 +1,8 @@
 """Runs one command, and makes sure that nothing it started outlives it or the launcher.
 
-Usage: python -I -S _keeper.py PARENT_PID CPUS COMMAND...
+Usage: python -I -S reaper.py PARENT_PID CPUS COMMAND...
 
-The keeper leads the command's session and process group, and adopts its orphans, so it finds even
+The reaper leads the command's session and process group, and adopts its orphans, so it finds even
 a grandchild that has made itself a daemon. It ends with the command's own status or signal. It is
 run as a bare script, with few imports, because every task waits for it to start.
 """
@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 
-KILL_ALL = signal.SIGRTMIN  # tells the keeper to kill the command and all its descendants
+KILL_ALL = signal.SIGRTMIN  # tells the reaper to kill the command and all its descendants
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
@@ -91,7 +91,7 @@ def _kill_descendants() -> None:
 
 def _end_like(status: int) -> None:
     if status < 0:
-        _prctl(_PR_SET_DUMPABLE, 0)  # a core file of the keeper would overwrite the command's
+        _prctl(_PR_SET_DUMPABLE, 0)  # a core file of the reaper would overwrite the command's
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
@@ -103,7 +103,7 @@ def _main(parent: str, cpus: str, *command: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would discard statuses
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    # This signal also comes when only the thread that started the keeper ends, so it is no more
+    # This signal also comes when only the thread that started the reaper ends, so it is no more
     # than a reason to look at the parent's pid again.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD)
     if cpus:

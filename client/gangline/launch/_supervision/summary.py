@@ -3,10 +3,10 @@
 import re
 import signal
 
-from gangline.launch._events import Broken, Interrupted
-from gangline.launch._job import Job
-from gangline.launch._policy import Failure, Policy
-from gangline.launch._process import describe_status, shell_status
+from gangline.launch._job.model import Job
+from gangline.launch._process.process import describe_status, shell_status
+from gangline.launch._supervision.events import Broken, Interrupted
+from gangline.launch._supervision.policy import Failure, Policy
 
 _CASCADE = 5.0  # seconds within which one failure counts as the result of the one before
 _LISTED = 20

@@ -15,14 +15,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gangline.launch._child import GRACE, Child
-from gangline.launch._environment import Site, task_environment
-from gangline.launch._events import Action, Broken, Event, Exited, Interrupted, Seen, Start, Stop
-from gangline.launch._job import Task
-from gangline.launch._output import show
-from gangline.launch._policy import Policy
-from gangline.launch._status import GroupView, read_group
-from gangline.launch._summary import describe_failure
+from gangline.launch._coordinator.group_view import GroupView, read_group
+from gangline.launch._job.environment import Site, task_environment
+from gangline.launch._job.model import Task
+from gangline.launch._process.output import show
+from gangline.launch._supervision.events import (
+    Action,
+    Broken,
+    Event,
+    Exited,
+    Interrupted,
+    Seen,
+    Start,
+    Stop,
+)
+from gangline.launch._supervision.policy import Policy
+from gangline.launch._supervision.summary import describe_failure
+from gangline.launch._supervision.task_process import GRACE, Child
 
 
 @dataclass(frozen=True)

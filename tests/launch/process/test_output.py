@@ -2,7 +2,7 @@ import collections
 import subprocess
 import sys
 
-from gangline.launch._output import Lines
+from gangline.launch._process.output import Lines
 
 
 def test_lines_are_whole_however_the_bytes_arrive():

@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, TypeVar
 
 from gangline._control.errors import GroupAborted
-from gangline.launch._attempts import Outcome, check_arguments, run_attempts
-from gangline.launch._child import GRACE, Child
-from gangline.launch._discovery import count_cores, reserve_devices
-from gangline.launch._environment import Site, free_ports, task_environment
-from gangline.launch._job import MAX_TASKS, Job, Role, Task, job_of_gang
-from gangline.launch._process import describe_status
-from gangline.launch._resources import Devices
+from gangline.launch._job.discovery import count_cores, reserve_devices
+from gangline.launch._job.environment import Site, task_environment
+from gangline.launch._job.model import MAX_TASKS, Job, Role, Task, job_of_gang
+from gangline.launch._job.resources import Devices
+from gangline.launch._process.ports import free_ports
+from gangline.launch._process.process import describe_status
+from gangline.launch._runners.attempts import check_arguments, run_attempts
+from gangline.launch._runners.task import Outcome
+from gangline.launch._supervision.task_process import GRACE, Child
 
 _Result = TypeVar("_Result")
 
@@ -43,7 +45,7 @@ def run(
     check_arguments(fn, n, args)
     if n > MAX_TASKS:
         raise ValueError(f"n must be at most {MAX_TASKS} on one machine, not {n}")
-    command = [sys.executable, "-P", "-m", "gangline.launch._function_task"]
+    command = [sys.executable, "-P", "-m", "gangline.launch._runners.function_task"]
     role = Role(command, max_restarts=max_restarts, resources=dict(resources or {}))
     job = job_of_gang(role, [(n, 0)])
     devices = dict(zip(job.tasks, reserve_devices(job), strict=True))

@@ -1,0 +1,1 @@
+"""What a job is: its roles and tasks, the file that describes it, and what each task is given."""

@@ -1,0 +1,1 @@
+"""Child processes that leave nothing behind, their output, and ports for them to listen on."""

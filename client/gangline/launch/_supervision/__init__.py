@@ -1,0 +1,1 @@
+"""Following a job's tasks, and deciding what to restart and when the job has ended."""
