@@ -11,14 +11,15 @@ import typer
 
 from gangline_coord.protocol.access import read_token
 from gangline_coord.protocol.messages import DEFAULT_PORT
-from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, MemberStatus, Status
+from gangline_coord.protocol.status import GroupStatus, MemberStatus, Status
 from gangline_coord.protocol.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
 
-_REFRESH = 2.0  # seconds
+_REFRESH = 2.0  # seconds between answers with --watch
+_TIMEOUT = 10.0  # seconds to wait for the coordinator
 _ROWS = 20  # members of each group, unless one group is asked for
 _PAST = 3  # generations, likewise
 _STYLES = {
@@ -83,35 +84,19 @@ def status(
 
 
 def _fetch(address: str, token: str | None, group: str | None) -> Status:
-    from http.client import HTTPConnection, HTTPException
-    from urllib.parse import urlencode
+    from gangline.launch._coordinator.status_client import NotACoordinator, Refused, fetch_status
 
-    import msgspec
-
-    path = STATUS_PATH if group is None else f"{STATUS_PATH}?{urlencode({'group': group})}"
     try:
-        connection = HTTPConnection(address, timeout=10)
-        if address.endswith("]") or ":" not in address:
-            connection.port = DEFAULT_PORT
-        try:
-            connection.request(
-                "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
-            )
-            response = connection.getresponse()
-            body = response.read()
-        finally:
-            connection.close()
-    except (OSError, HTTPException, OverflowError, UnicodeError) as error:
+        return fetch_status(address, token, group, timeout=_TIMEOUT)
+    except Refused as error:
+        raise _NoStatus(str(error)) from None
+    except NotACoordinator:
+        raise _NoStatus(f"what answers at {address} is not a coordinator of this version") from None
+    except (OSError, ValueError) as error:
         raise _NoStatus(
             f"no coordinator answers at {address} ({error}). "
             "Start one with `gangline serve`, or give its HOST:PORT with --address"
         ) from None
-    if response.status in (401, 403):
-        raise _NoStatus(body.decode(errors="replace")[:500])
-    try:
-        return msgspec.json.decode(body, type=Status)
-    except msgspec.DecodeError:
-        raise _NoStatus(f"what answers at {address} is not a coordinator of this version") from None
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -4,13 +4,12 @@ A coordinator that died with rank 0 could not say that rank 0 had died, and woul
 that finish after it. This one ends once its starter has let go and no generation is left.
 """
 
-import http.client
-import json
 import os
 import sys
 import time
 
 from gangline.launch import Coordinator
+from gangline.launch._coordinator.status_client import fetch_status
 
 
 def main(host: str, advertise: str) -> None:
@@ -19,21 +18,18 @@ def main(host: str, advertise: str) -> None:
     with Coordinator(host, advertise=advertise) as coordinator:
         print(coordinator.address, coordinator.token, flush=True)
         sys.stdin.read()
-        port = int(coordinator.address.rpartition(":")[2])
-        while in_use("::1" if ":" in host else "127.0.0.1", port, coordinator.token):
+        port = coordinator.address.rpartition(":")[2]
+        loopback = f"[::1]:{port}" if ":" in host else f"127.0.0.1:{port}"
+        while _in_use(loopback, coordinator.token):
             time.sleep(0.2)
 
 
-def in_use(host: str, port: int, token: str) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=60)
+def _in_use(address: str, token: str) -> bool:
     try:
-        connection.request("GET", "/v1/status", headers={"Authorization": f"Bearer {token}"})
-        groups = json.load(connection.getresponse())["groups"]
+        groups = fetch_status(address, token, timeout=60).groups
     except OSError:
         return False
-    finally:
-        connection.close()
-    return any(group["state"] == "running" for group in groups)
+    return any(group.state == "running" for group in groups)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,12 @@
 import os
 import socket
 from collections.abc import Sequence
-from urllib.parse import urlencode
 
 import msgspec
 
 from gangline._control.errors import GroupAborted, aborted
-from gangline._control.settings import split_address
-from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, Status
+from gangline.launch._coordinator.status_client import fetch_status
+from gangline_coord.protocol.status import GroupStatus
 
 _TIMEOUT = 2.0
 _RECENT = 10.0  # seconds; an older pid may be another process's by now
@@ -39,21 +38,8 @@ class GroupView(msgspec.Struct, frozen=True):
 
 
 def read_group(address: str, token: str | None, group: str, job: str | None) -> GroupView:
-    """Raises `PermissionError` for a wrong token, and `OSError` if no coordinator answers."""
-    import http.client  # slow to import, and of no use to most jobs
-
-    connection = http.client.HTTPConnection(*split_address(address, "address"), timeout=_TIMEOUT)
-    headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
-    try:
-        connection.request("GET", f"{STATUS_PATH}?{urlencode({'group': group})}", headers=headers)
-        response = connection.getresponse()
-        if response.status == http.client.UNAUTHORIZED:
-            raise PermissionError(response.read(300).decode(errors="replace"))
-        groups = msgspec.json.decode(response.read(), type=Status).groups
-    except (http.client.HTTPException, msgspec.DecodeError) as error:
-        raise OSError("what answers there is not a Gangline coordinator") from error
-    finally:
-        connection.close()
+    """Raises `Refused` for a wrong token, and another `OSError` if no coordinator answers."""
+    groups = fetch_status(address, token, group, timeout=_TIMEOUT).groups
     return _view(groups[0], job) if groups else GroupView()
 
 

@@ -10,9 +10,12 @@ from typing import Any
 
 from gangline._control.errors import GroupAborted
 from gangline.launch._coordinator.embedded import Coordinator
+from gangline.launch._job.model import Role, job_of_gang
 from gangline.launch._runners.task import Outcome
-from gangline.launch._supervision.policy import backoff
+from gangline.launch._supervision.events import Exited
+from gangline.launch._supervision.policy import Policy
 
+_GROUP = "default"
 _log = logging.getLogger("gangline.launch")
 
 
@@ -50,22 +53,28 @@ def run_attempts(
     """
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
+    # The platform starts and stops the tasks together, so to the policy an attempt is one task.
+    role = Role(command=[], max_restarts=max_restarts, group=_GROUP)
+    policy = Policy(job_of_gang(role, [(1, 0)]))
+    policy.begin()
     job = secrets.token_hex(4)
     earlier: list[str] = []
     while True:
-        attempt, began = len(earlier), time.monotonic()
+        attempt, began = policy.attempt(_GROUP), time.monotonic()
         with Coordinator(host, advertise=advertise) as coordinator:
             ended = _attempt(start, coordinator, f"{job}-{attempt}", attempt)
         if isinstance(ended, list):
             ended.sort(key=lambda outcome: outcome.rank or 0)
             return [pickle.loads(outcome.pickled_result) for outcome in ended]
-        if attempt == max_restarts:
+        actions = policy.handle(Exited(task=0, status=1, ran=time.monotonic() - began))
+        if policy.ending:
             for line in earlier:
                 ended.add_note(line)
             raise ended
+        [restart] = actions
         earlier.append(f"attempt {attempt} failed: {str(ended).splitlines()[0]}")
         _log.warning("%s; restart %d of %d", earlier[-1], attempt + 1, max_restarts)
-        time.sleep(backoff(attempt, time.monotonic() - began))
+        time.sleep(restart.delay)
 
 
 def _attempt(
@@ -73,10 +82,10 @@ def _attempt(
 ) -> list[Outcome] | GroupAborted:
     def frozen() -> GroupAborted | None:
         # After any other verdict the tasks can speak for themselves, and may even recover.
-        cause = coordinator.first_cause("default", job)
+        cause = coordinator.first_cause(_GROUP, job)
         return cause if cause and cause.reason == "unresponsive" else None
 
-    settings = {"address": coordinator.address, "token": coordinator.token, "group": "default"}
+    settings = {"address": coordinator.address, "token": coordinator.token, "group": _GROUP}
     outcomes = start({**settings, "job": job, "generation": attempt}, frozen)
     succeeded = []
     with contextlib.ExitStack() as stack:
@@ -85,7 +94,7 @@ def _attempt(
         for outcome in outcomes:
             if outcome.error is not None:
                 # Asked before the other tasks are stopped, whose deaths would be verdicts too.
-                return _first_cause(outcome.error, coordinator.first_cause("default", job))
+                return _first_cause(outcome.error, coordinator.first_cause(_GROUP, job))
             succeeded.append(outcome)
     return succeeded
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gangline.launch._coordinator.embedded import Coordinator
 from gangline.launch._coordinator.group_view import read_group
+from gangline.launch._coordinator.status_client import Refused
 from gangline.launch._job.discovery import count_cores, reserve_devices
 from gangline.launch._job.environment import Site, tensorflow_servers
 from gangline.launch._job.model import Job, LaunchError, job_of_gang
@@ -22,6 +23,7 @@ from gangline.launch._supervision.launcher_group import Machines, Offer
 from gangline.launch._supervision.policy import Policy
 from gangline.launch._supervision.summary import summarise
 from gangline.launch._supervision.supervisor import Handling, Supervisor
+from gangline_coord.protocol.access import read_token
 
 _LOOK_EVERY = 0.5  # seconds
 
@@ -71,10 +73,10 @@ def launch(job: Job, options: Options) -> int:
 
 
 def _token() -> str | None:
-    token = os.environ.get("GANGLINE_TOKEN", "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise LaunchError("GANGLINE_TOKEN must be printable ASCII, with no line break")
-    return token or None
+    try:
+        return read_token(None)
+    except ValueError as error:
+        raise LaunchError(f"GANGLINE_TOKEN: {error}") from None
 
 
 def _muster(machines: Machines, job: Job, size: int) -> Job:
@@ -139,7 +141,7 @@ def _watch(supervisor: Supervisor, policy: Policy, site: Site, patience: float) 
         attempt, asked = policy.attempt(group), time.monotonic()
         try:
             view = read_group(site.address, site.token, group, site.attempt_id(attempt))
-        except PermissionError as error:
+        except Refused as error:
             supervisor.deliver(Broken(f"the coordinator at {site.address} refuses us: {error}"))
         except OSError as error:
             if asked - answered > patience:
