@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import cloudpickle
@@ -5,6 +6,13 @@ import pytest
 
 import gangline
 from tests.support.gang import Gang, coordinator
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and every descendant inherits that, so a
+    # test's Ctrl-C would never arrive. A handler is not inherited: children get the default back.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @cache

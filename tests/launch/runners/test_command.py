@@ -55,7 +55,7 @@ def test_the_traceback_of_the_rank_that_raised_is_shown_last(launch, write):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_no_worker_or_grandchild_outlives_the_launcher(launch, assert_gone, number):
-    run = launch("-n 2", "sh", "-c", FAMILY, prefix=["env", "--default-signal"])
+    run = launch("-n 2", "sh", "-c", FAMILY, prefix=["env", "--default-signal=HUP"])  # for nohup
     run.expect("up", 2)
     processes = run.descendants()
     assert len(processes) >= 9
@@ -96,27 +96,30 @@ def test_a_second_ctrl_c_cuts_the_grace_period_short(launch):
 
 
 @pytest.mark.timeout(180)
-def test_each_of_20_restarts_sees_only_its_own_generation(launch, write):
+@pytest.mark.parametrize("restarts", [3, pytest.param(20, marks=pytest.mark.slow)])
+def test_each_restart_sees_only_its_own_generation(launch, write, restarts):
     write(
         "task.py",
         """
         import gangline, numpy, os
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        last = int(os.environ["TORCHELASTIC_MAX_RESTARTS"])
         with gangline.join() as group:
             print(attempt, group.generation, group.all_reduce(numpy.array([attempt]))[0])
             group.barrier()
-            if attempt < 20 and group.rank == attempt % 2:
+            if attempt < last and group.rank == attempt % 2:
                 os.kill(os.getpid(), 9)
             group.barrier()
         """,
     )
-    run = launch("-n 2 --max-restarts 20 --max-backoff 0", "task.py")
-    for restart in range(1, 21):
-        run.expect(f"restart {restart} of 20")
+    run = launch(f"-n 2 --max-restarts {restarts} --max-backoff 0", "task.py")
+    for restart in range(1, restarts + 1):
+        run.expect(f"restart {restart} of {restarts}")
     run.ends_with(0)
-    assert re.findall(r"^\[0\] (.*)", run.out, re.M) == [f"{k} {k} {2 * k}" for k in range(21)]
+    seen = re.findall(r"^\[0\] (.*)", run.out, re.M)
+    assert seen == [f"{k} {k} {2 * k}" for k in range(restarts + 1)]
     causes = re.findall(r"attempt (\d+), at .* s: rank (\d)", run.err)
-    assert causes == [(str(k), str(k % 2)) for k in range(20)]
+    assert causes == [(str(k), str(k % 2)) for k in range(restarts)]
 
 
 def test_a_restart_leaves_nothing_of_the_attempt_before(launch, assert_gone):
@@ -150,6 +153,20 @@ def test_a_wrong_token_ends_the_job_saying_so(launch, serve, monkeypatch):
         "The token is wrong"
         in launch(f"--address {server.address}", "sleep", "600").ends_with(1).err
     )
+
+
+def test_a_token_that_cannot_be_sent_is_refused(monkeypatch):
+    monkeypatch.setenv("GANGLINE_TOKEN", "two\nlines")
+    result = CliRunner().invoke(_app, ["run", "--address", "127.0.0.1:1", "true"])
+    assert result.exit_code == 2
+    assert "GANGLINE_TOKEN: the token must be printable ASCII" in result.output
+
+
+def test_the_launcher_starts_its_tasks_without_importing_numpy(start):
+    command = [sys.executable, "-X", "importtime", "-m", "gangline", "run", "true"]
+    imported = re.findall(r"\| +(\S+)$", start(*command).ends_with(0).err, re.MULTILINE)
+    assert "gangline.launch" in imported
+    assert "numpy" not in imported
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_no_task_outlives_an_interrupted_caller(start, write, assert_gone, numbe
         gangline.run(lambda group: print("up") or time.sleep(600), 1)
         """,
     )
-    caller = start("env", "--default-signal", sys.executable, "caller.py")
+    caller = start(sys.executable, "caller.py")
     caller.expect("up")
     processes = caller.descendants()
     caller.process.send_signal(number)
