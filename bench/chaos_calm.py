@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import gangline
-from bench import targets
-from bench.crew import process
+from bench import processes, targets
 
 MEMBERS = 4
 
@@ -46,7 +45,7 @@ def oversubscribe(cores: int, job: Future[object]) -> list[int]:
     samples = []
     with contextlib.ExitStack() as stack:
         spin = [sys.executable, "-c", "while True: pass"]
-        spinners = [stack.enter_context(process(spin)) for _ in range(cores + 1)]
+        spinners = [stack.enter_context(processes.started(spin)) for _ in range(cores + 1)]
         for spinner in spinners:
             stack.callback(spinner.kill)
         spinning = len(spinners)

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from bench import crew, hosts, targets
+from bench import hosts, pool, processes, targets
 from bench.hosts import Host
 from bench.targets import Target
 
@@ -33,14 +33,14 @@ Figures = dict[str, float]
 def shaped(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
     with hosts.network(4) as net, contextlib.ExitStack() as stack:
         net.shape(LINK_BITS_PER_SECOND)
-        own = stack.enter_context(crew.start("gangline", 4, "shm", net.hosts, net.hub))
+        own = stack.enter_context(pool.start("gangline", 4, "shm", net.hosts, net.hub))
         turns = {
             "iperf3": partial(_ring_seconds_by_iperf, [(net.hosts[0], net.hosts[1])], options),
             "Gangline": partial(own.time_sum, SIZE, options.seconds),
             "compressed": partial(own.time_sum, SIZE, options.seconds, "bf16"),
         }
-        if not crew.unavailable("gloo"):
-            gloo = stack.enter_context(crew.start("gloo", 4, "tcp", net.hosts))
+        if pool.has_gloo():
+            gloo = stack.enter_context(pool.start("gloo", 4, "tcp", net.hosts))
             turns["Gloo"] = partial(gloo.time_sum, SIZE, options.seconds)
         times = _take_turns(turns, options.repeats)
     share = 100 * times["iperf3"] / times["Gangline"]
@@ -56,8 +56,8 @@ def hierarchy(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
         net.shape(LINK_BITS_PER_SECOND)
         places = [host for host in net.hosts for _ in range(2)]
         with (
-            crew.start("gangline", 4, "shm", places, net.hub) as layered,
-            crew.start("gangline", 4, "tcp", places, net.hub) as flat,
+            pool.start("gangline", 4, "shm", places, net.hub) as layered,
+            pool.start("gangline", 4, "tcp", places, net.hub) as flat,
         ):
             turns = {
                 "Gangline": partial(layered.time_sum, SIZE, options.seconds),
@@ -72,7 +72,7 @@ def delayed(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
     with hosts.network(4) as net:
         net.delay(DELAY_MS)
         ring = list(zip(net.hosts, [*net.hosts[1:], net.hosts[0]], strict=True))
-        with crew.start("gangline", 4, "shm", net.hosts, net.hub) as own:
+        with pool.start("gangline", 4, "shm", net.hosts, net.hub) as own:
             turns = {
                 "iperf3": partial(_ring_seconds_by_iperf, ring, options),
                 "Gangline": partial(own.time_sum, SIZE, options.seconds),
@@ -98,7 +98,7 @@ def _ring_seconds_by_iperf(flows: list[tuple[Host, Host]], options: argparse.Nam
         limits = ["--omit", "1", "--time", str(max(1, round(options.seconds))), "--json"]
         commands = [[*a.prefix, "iperf3", "--client", b.address, *limits] for a, b in flows]
         clients = [
-            stack.enter_context(crew.process(command, stdout=subprocess.PIPE))
+            stack.enter_context(processes.started(command, stdout=subprocess.PIPE))
             for command in commands
         ]
         reports = [
@@ -114,7 +114,7 @@ def _ring_seconds_by_iperf(flows: list[tuple[Host, Host]], options: argparse.Nam
 @contextlib.contextmanager
 def _iperf_server(host: Host) -> Iterator[None]:
     command = [*host.prefix, "iperf3", "--server", "--one-off", "--forceflush"]
-    with crew.process(command, grace=5, stdout=subprocess.PIPE, text=True) as server:
+    with processes.started(command, grace=5, stdout=subprocess.PIPE, text=True) as server:
         if not any("listening" in line for line in server.stdout):
             raise hosts.NetworkError(f"iperf3 did not start on {host.name}")
         yield

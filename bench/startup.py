@@ -18,14 +18,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import targets
-from bench.crew import process
+from bench import processes, targets
 from bench.targets import Target
 from gangline.cli._benchmark.report import table
 
 _WORKERS = 4
 _WORKER = str(Path(__file__).with_name("startup_worker.py"))
-_PATIENCE = 120  # seconds for one launch and one restart
+_TIMEOUT = 120  # seconds for one launch and one restart
 _GANGLINE = f"-m gangline run -n {_WORKERS} --max-restarts 1"
 # With its default rendezvous, or a store that its workers share, torchrun's restart fails.
 _TORCHRUN = (
@@ -69,8 +68,8 @@ def time_gang(launcher: str, library: str) -> tuple[float, float]:
 @contextlib.contextmanager
 def _output_of(command: list[str]) -> Iterator[Iterator[str]]:
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with process(command, os.environ | _ENV, **pipes) as launcher:
-        watchdog = threading.Timer(_PATIENCE, launcher.terminate)
+    with processes.started(command, os.environ | _ENV, **pipes) as launcher:
+        watchdog = threading.Timer(_TIMEOUT, launcher.terminate)
         watchdog.start()
         try:
             yield launcher.stdout

@@ -4,13 +4,12 @@ import argparse
 import json
 import os
 import re
+import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from gangline.cli._benchmark.report import table
-
-NO_SLOWER = 1 / 1.05  # a speed-up that allows 5% for noise
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,12 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def interpreter(text: str) -> str:
+    if not (path := shutil.which(text)):
+        raise argparse.ArgumentTypeError(f"there is no program {text}")
+    return os.path.abspath(path)  # following symbolic links would leave its virtual environment
 
 
 def conclude(targets: list[Target], figures: object, path: Path | None) -> None:
