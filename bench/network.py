@@ -1,7 +1,7 @@
 """A 16 MiB all-reduce between hosts with slow or long links, against what iperf3 gets from them.
 
-The hosts are network namespaces (see hosts.py), so this takes root. The all-reduce's rate is what
-a ring must send over each link, 2(n - 1)/n of the array, divided by its time.
+The hosts are network namespaces, so this takes root. The all-reduce's rate is what a ring must send
+over each link, 2(n - 1)/n of the array, divided by its time.
 
     shaped     4 hosts at 1 Gbit/s: plain, with compress="bf16", and Gloo if it is installed
     hierarchy  2 such hosts of 2 members, against one flat ring over TCP
@@ -18,9 +18,10 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from bench import hosts, pool, processes, targets
-from bench.hosts import Host
+from bench import pool, processes, targets
 from bench.targets import Target
+from tests.support import hosts
+from tests.support.hosts import Host
 
 SIZE = 16 << 20
 RING_BITS = 8 * SIZE * 2 * (4 - 1) / 4

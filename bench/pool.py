@@ -18,9 +18,9 @@ from typing import Any
 import cloudpickle
 
 from bench import processes
-from bench.hosts import Host
 from bench.pool_worker import SOCKET, time_sum
 from bench.processes import LOOPBACK, BenchmarkError
+from tests.support.hosts import Host
 
 NAMES = {"gangline": "Gangline", "gloo": "Gloo"}
 

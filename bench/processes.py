@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench.hosts import Host
+from tests.support.hosts import Host
 
 LOOPBACK = "127.0.0.1"
 

@@ -11,20 +11,24 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from bench import chaos_gang, hosts, targets
-from bench.chaos_gang import SIZE, Gang, Member
-from bench.chaos_member import Work
+from bench import targets
 from gangline.cli._benchmark.report import table
+from tests.support import hosts
+from tests.support.chaos import elastic_gang
+from tests.support.chaos.elastic_gang import SIZE, ElasticGang, MemberProcess
+from tests.support.chaos.programs import Workload
 
 RECOVERY = 250.0  # milliseconds
 NAMING = 1.0  # seconds beyond `liveness`
 
-Trial = Callable[[Gang, Member, list[Member]], float]  # takes a victim and the others
+Trial = Callable[
+    [ElasticGang, MemberProcess, list[MemberProcess]], float
+]  # takes a victim and the others
 
 
-def kill(gang: Gang, victim: Member, survivors: list[Member]) -> float:
+def kill(gang: ElasticGang, victim: MemberProcess, survivors: list[MemberProcess]) -> float:
     """Until the survivors' first all-reduce of the next generation has returned."""
-    generation, victim.doomed, started = gang.latest.generation, True, time.monotonic()
+    generation, victim.must_exit, started = gang.latest.generation, True, time.monotonic()
     victim.signal(signal.SIGKILL)
     gang.wait_until(
         "the next step", lambda: all(each.first_step.generation > generation for each in survivors)
@@ -32,15 +36,15 @@ def kill(gang: Gang, victim: Member, survivors: list[Member]) -> float:
     return max(each.first_step.at for each in survivors) - started
 
 
-def freeze(gang: Gang, victim: Member, survivors: list[Member]) -> float:
+def freeze(gang: ElasticGang, victim: MemberProcess, survivors: list[MemberProcess]) -> float:
     started = time.monotonic()
     victim.signal(signal.SIGSTOP)
     return _until_named(gang, survivors, started, "unresponsive", [victim])
 
 
-def cut(gang: Gang, victim: Member, others: list[Member]) -> float:
+def cut(gang: ElasticGang, victim: MemberProcess, others: list[MemberProcess]) -> float:
     """Both ends of the link still reach the coordinator."""
-    ends = [victim, gang.seated()[victim.first_step.rank ^ 1]]
+    ends = [victim, gang.active()[victim.first_step.rank ^ 1]]
     started = time.monotonic()
     gang.net.cut(ends[0].host, ends[1].host)
     try:
@@ -50,7 +54,11 @@ def cut(gang: Gang, victim: Member, others: list[Member]) -> float:
 
 
 def _until_named(
-    gang: Gang, witnesses: list[Member], started: float, reason: str, suspects: list[Member]
+    gang: ElasticGang,
+    witnesses: list[MemberProcess],
+    started: float,
+    reason: str,
+    suspects: list[MemberProcess],
 ) -> float:
     """Also removes the member that was named."""
     by_rank = {suspect.first_step.rank: suspect for suspect in suspects}
@@ -62,7 +70,7 @@ def _until_named(
         if end.error.reason != reason or end.error.rank not in by_rank:
             raise gang.broken(f"the wrong verdict: {end.error}")
     named = by_rank[ends[0].error.rank]
-    named.doomed = True
+    named.must_exit = True
     named.signal(signal.SIGKILL)
     return max(end.at for end in ends) - started
 
@@ -73,13 +81,15 @@ def measure(
     choices = random.Random(0)
     settings = {"liveness": liveness, "grow": True, "min_size": SIZE if spare else SIZE - 1}
     times = []
-    with chaos_gang.start(Work(state_bytes, pause=0), namespaces=trial is cut, **settings) as gang:
+    with elastic_gang.start(
+        Workload(state_bytes, pause=0), namespaces=trial is cut, **settings
+    ) as gang:
         for _ in range(repeats):
-            while sum(not member.doomed for member in gang.members) < SIZE + spare:
+            while sum(not member.must_exit for member in gang.members) < SIZE + spare:
                 gang.add()
             gang.wait_until("four members", partial(gang.is_running, SIZE, time.monotonic()))
-            gang.watch(choices.uniform(0.15, 0.35))  # by when a spare is waiting
-            members = gang.seated()
+            gang.observe(choices.uniform(0.15, 0.35))  # by when a spare is waiting
+            members = gang.active()
             times.append(trial(gang, members.pop(choices.randrange(SIZE)), members))
         gang.finish()
     return times

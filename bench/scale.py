@@ -24,9 +24,9 @@ from random import Random
 import psutil
 import uvloop
 
-from bench import scale_fuzz
-from bench.scale_members import Member, barrier, connect_all, coordinator, form
 from gangline_coord.protocol import messages as m
+from tests.support import fuzz
+from tests.support.simulated import SimulatedMember, barrier, connect_all, coordinator, form
 
 QUIET = ("--log-level", "error")
 MAX_GROWTH = 1.5  # times the growth in members
@@ -52,7 +52,7 @@ async def timed(work: Awaitable[object]) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-async def kill(victim: Member, others: list[Member], rank: int) -> None:
+async def kill(victim: SimulatedMember, others: list[SimulatedMember], rank: int) -> None:
     victim.close()
     for member in others:
         ended = await member.control.expect(m.Ended)
@@ -78,7 +78,7 @@ async def measure(size: int, rounds: int, idle: float, times: dict[str, list[flo
             times["form"].append(await timed(form(members, "scale")))
             times["barrier"] += [await timed(barrier(members)) for _ in range(3)]
             times["failure"].append(await timed(kill(members.pop(), members, size - 1)))
-            members.append(await Member.connect(address, size - 1))
+            members.append(await SimulatedMember.connect(address, size - 1))
         await form(members, "scale")
         await asyncio.sleep(idle)
         await barrier(members)
@@ -171,7 +171,7 @@ async def groups(options: argparse.Namespace) -> bool:
             if number % 2 and random.random() < 0.1:
                 rank = random.randrange(4)
                 await kill(members.pop(rank), members, rank)
-                members.insert(rank, await Member.connect(address))
+                members.insert(rank, await SimulatedMember.connect(address))
                 await form(members, name)
                 deaths += 1
         for member in members:
@@ -185,14 +185,14 @@ async def groups(options: argparse.Namespace) -> bool:
     return report(f"{line}, each seen only in its own group", deaths > 0)
 
 
-async def fuzz(options: argparse.Namespace) -> bool:
+async def malformed(options: argparse.Namespace) -> bool:
     count = 20 * options.members
     with coordinator(*QUIET) as (address, _):
         members = await connect_all(address, 4)
         await form(members, "target")
         generation_id = members[0].generation_id
         storm = asyncio.create_task(
-            scale_fuzz.send_malformed(address, "target", generation_id, count, seed=1)
+            fuzz.send_malformed(address, "target", generation_id, count, seed=1)
         )
         while not storm.done():
             await barrier(members)
@@ -206,7 +206,7 @@ async def fuzz(options: argparse.Namespace) -> bool:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (growth, store, groups, fuzz)}
+    parts = {"growth": growth, "store": store, "groups": groups, "fuzz": malformed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default, all")
     parser.add_argument("--members", type=int, default=5000, help="every part scales with this")

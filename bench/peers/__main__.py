@@ -4,12 +4,13 @@ import argparse
 import sys
 from dataclasses import asdict
 
-from bench import hosts, peers, targets
+from bench import peers, targets
 from bench.peers import job, report
 from bench.peers.calls import CALLS
 from bench.peers.results import TRANSPORTS, Cell, Run
 from bench.processes import BenchmarkError
 from gangline.cli._benchmark.units import parse_size
+from tests.support import hosts
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bench import hosts, processes
+from bench import processes
+from tests.support import hosts
 
 # mpi4py's runner aborts the whole job when one rank raises. Left to itself, mpi4py would ask for
 # MPI_THREAD_MULTIPLE, which makes Open MPI take locks that one calling thread does not need.

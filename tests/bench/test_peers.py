@@ -8,11 +8,11 @@ from unittest.mock import Mock
 import pytest
 
 import gangline
-from bench import hosts
 from bench.peers import chart, job, report
 from bench.peers.__main__ import SIZES, main
 from bench.peers.calls import CALLS, Setup
 from bench.peers.results import Cell, Run
+from tests.support import hosts
 
 
 def verdicts(speedups, ranks=2):

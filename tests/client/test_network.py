@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import gangline
-from bench import hosts
 from gangline import GroupAborted, JoinError
+from tests.support import hosts
 from tests.support.gang import coordinator, hear, reserved_port, tell, verdict
 
 TOKEN = {"GANGLINE_TOKEN": "secret"}

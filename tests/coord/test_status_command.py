@@ -5,10 +5,10 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from bench.scale_members import Member, barrier, connect_all, form
 from gangline.cli import _app
 from gangline_coord import serve
 from gangline_coord.protocol import messages as m
+from tests.support.simulated import SimulatedMember, barrier, connect_all, form
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ async def address():
     async with serve(port=0, token="secret") as address:
         stuck = await connect_all(address, 30, token="secret", role="[red]\x1b[2J")
         await form(stuck, "stuck")
-        failed = await Member.connect(address, token="secret")
+        failed = await SimulatedMember.connect(address, token="secret")
         await form([failed], "failed")
         for member in stuck[:-1]:
             member.arrive("barrier('loaded')")

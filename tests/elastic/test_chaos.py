@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from bench import hosts
+from tests.support import hosts
 
 
 def python(*arguments):
@@ -23,7 +23,7 @@ def run_module(*arguments):
 
 @pytest.mark.timeout(120)
 def test_every_kind_of_fault_leaves_each_step_applied_once():
-    output = run_module("bench.chaos", "--faults", "16", "--gangs", "2", "--seed", "0")
+    output = run_module("tests.support.chaos", "--faults", "16", "--gangs", "2", "--seed", "0")
     kinds = ["kill", "freeze", "exception", "late join", "restart"]
     kinds += [] if hosts.unavailable("cut") else ["cut link", "cut host"]
     assert [kind for kind in kinds if not re.search(rf"\d {kind}", output)] == []
@@ -31,12 +31,12 @@ def test_every_kind_of_fault_leaves_each_step_applied_once():
 
 
 SABOTAGE = """
-from bench import chaos
+from tests.support.chaos import faults
 from gangline.elastic import State
 
 State._roll_back = lambda self: None
 if __name__ == "__main__":
-    chaos.torment(index=3, faults=4, seed=0, namespaces=False)
+    faults.inject(index=3, faults=4, seed=0, namespaces=False)
 """
 
 
@@ -51,4 +51,4 @@ def test_the_chaos_run_notices_a_step_that_was_not_rolled_back(tmp_path):
 @pytest.mark.timeout(400)
 def test_the_recovery_benchmark_and_the_run_without_faults_work():
     assert "SIGSTOP: worst" in run_module("bench.recovery", "--repeats", "1")
-    assert "No alarm in 1 s" in run_module("bench.chaos_calm", "--seconds", "1")
+    assert "No alarm in 1 s" in run_module("tests.support.chaos.calm", "--seconds", "1")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import gangline
-from bench import hosts
+from tests.support import hosts
 from tests.support.gang import hear, tell
 
 pytestmark = pytest.mark.slow

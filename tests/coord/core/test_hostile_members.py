@@ -6,11 +6,11 @@ from random import Random
 import msgspec
 import pytest
 
-from bench.scale_fuzz import damage, samples
 from gangline_coord.core.status import describe_all
 from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import quiet
+from tests.support.fuzz import damage, samples
 
 
 @pytest.mark.parametrize("seed", range(3))

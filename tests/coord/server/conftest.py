@@ -2,7 +2,7 @@ import aiohttp
 import pytest
 
 import gangline_coord
-from bench.scale_members import Member, form
+from tests.support.simulated import SimulatedMember, form
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ async def gang():
     made = []
 
     async def make(address, size=2, group="g", **settings):
-        members = [await Member.connect(address, pid, **settings) for pid in range(size)]
+        members = [await SimulatedMember.connect(address, pid, **settings) for pid in range(size)]
         made.extend(members)
         await form(members, group)
         return members

@@ -4,8 +4,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import gangline_coord
-from bench.scale_members import Member, Socket, barrier
 from gangline_coord.protocol import messages as m
+from tests.support.simulated import SimulatedMember, Socket, barrier
 
 ODD_NAME = 'a "b"\\\n<c> &=é'
 
@@ -32,7 +32,7 @@ async def test_the_right_token_lets_members_in(gang):
     async with gangline_coord.serve(port=0, token="secret") as address:
         members = await gang(address, token="secret")
         with pytest.raises(ConnectionRefusedError, match="401"):
-            await Member.connect(address, token="wrong")
+            await SimulatedMember.connect(address, token="wrong")
         await barrier(members)
 
 
@@ -99,4 +99,4 @@ async def test_an_embedded_server_blames_nobody_and_leaves_nothing_when_it_stops
         with pytest.raises(ConnectionResetError):
             await member.control.read()
     with pytest.raises(ConnectionRefusedError):
-        await Member.connect(address)
+        await SimulatedMember.connect(address)

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from bench.scale_members import connect_all, coordinator, form
 from gangline_coord.protocol import messages as m
 from tests.coord.browser import chromium
+from tests.support.simulated import connect_all, coordinator, form
 
 pytestmark = [
     pytest.mark.slow,

@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 
-from bench.scale_members import Member, barrier, coordinator
 from gangline_coord.protocol import messages as m
+from tests.support.simulated import SimulatedMember, barrier, coordinator
 
 
 def fails(*arguments, module=("gangline_coord",)):
@@ -41,7 +41,7 @@ async def test_it_logs_one_line_per_event_and_stops_on_sigterm(gang, tmp_path, l
     env = {"GANGLINE_SERVE_TOKEN_FILE": str(token), "GANGLINE_SERVE_LOG_FORMAT": log_format}
     with coordinator(env=env, stderr=subprocess.PIPE) as (address, process):
         with pytest.raises(ConnectionRefusedError, match="401"):
-            await Member.connect(address)
+            await SimulatedMember.connect(address)
         _, writer = await asyncio.open_connection(*address.split(":"))
         writer.write(b"GET / HTTP/1.1\r\nAuthorization: Bearer s3cret\x00\r\n\r\n")
         (member,) = await gang(address, size=1, group="a\nb", token="s3cret")

@@ -6,11 +6,11 @@ import struct
 import msgspec
 import pytest
 
-from bench import scale_fuzz
-from bench.scale_members import Socket, barrier, frame
 from gangline_coord.protocol import codec, limits
 from gangline_coord.protocol import messages as m
 from gangline_coord.server import door
+from tests.support import fuzz
+from tests.support.simulated import Socket, barrier, frame
 
 HELLO = frame(codec.encode(m.Hello(m.VERSION, 10)))
 NESTED = b"\x82\xa4type\xa5Usage\xa1x" + b"\x91" * 100_000 + b"\xc0"
@@ -56,7 +56,7 @@ async def test_a_bad_message_is_refused_by_name(address, gang, greet, data, word
 
 async def test_seeded_malformed_messages_leave_a_group_undisturbed(address, gang):
     members = await gang(address)
-    refusals = await scale_fuzz.send_malformed(address, "g", members[0].generation_id, 500, seed=0)
+    refusals = await fuzz.send_malformed(address, "g", members[0].generation_id, 500, seed=0)
     assert refusals.total() == 500 and refusals.keys() == {"first", "control", "pulse"}
     await barrier(members)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from bench import hosts
 from gangline.launch._supervision.events import Exited
 from gangline.launch._supervision.launcher_group import _Post, _settle
+from tests.support import hosts
 
 WORKER = Path(__file__).with_name("worker.py")
 SLEEP = ("sh", "-c", "echo up; sleep 600")

@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,6 @@ from pathlib import Path
 import numpy as np
 
 import gangline
-from bench import processes, targets
 
 MEMBERS = 4
 
@@ -45,7 +45,7 @@ def oversubscribe(cores: int, job: Future[object]) -> list[int]:
     samples = []
     with contextlib.ExitStack() as stack:
         spin = [sys.executable, "-c", "while True: pass"]
-        spinners = [stack.enter_context(processes.started(spin)) for _ in range(cores + 1)]
+        spinners = [stack.enter_context(subprocess.Popen(spin)) for _ in range(cores + 1)]
         for spinner in spinners:
             stack.callback(spinner.kill)
         spinning = len(spinners)
@@ -64,8 +64,10 @@ def oversubscribe(cores: int, job: Future[object]) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=targets.positive, default=600)
+    parser.add_argument("--seconds", type=int, default=600)
     seconds = parser.parse_args().seconds
+    if seconds < 1:
+        parser.error("--seconds must be 1 or more")
     cores = os.cpu_count() or 1
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(gangline.run, work, MEMBERS, (seconds,))

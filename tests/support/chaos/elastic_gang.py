@@ -15,18 +15,19 @@ from typing import Any, get_args
 
 import numpy as np
 
-from bench import chaos_member, hosts
-from bench.chaos_member import Aborted, Crashed, Done, Event, Stepped, Work
 from gangline.launch._process.ports import reserve_port
 from gangline_coord.protocol.messages import Reason
+from tests.support import hosts
+from tests.support.chaos import programs
+from tests.support.chaos.programs import Aborted, Crashed, Done, Event, Stepped, Workload
 
 SIZE = 4
 HOSTS = 5
-HANG = 45.0  # seconds
+TIMEOUT = 45.0  # seconds
 
 _context = multiprocessing.get_context("forkserver")  # so that a new member costs milliseconds
 _context.set_forkserver_preload(
-    [__name__, "bench.targets", "psutil", "gangline._control.remote", "gangline.elastic"]
+    [__name__, "psutil", "gangline._control.remote", "gangline.elastic"]
 )
 
 
@@ -35,11 +36,11 @@ class BrokenPromise(AssertionError):
 
 
 @dataclass(eq=False)
-class Member:
+class MemberProcess:
     process: BaseProcess
     pipe: Connection
     host: hosts.Host | None
-    doomed: bool = False  # it has been killed, or told to raise
+    must_exit: bool = False  # it has been killed, or told to raise
     first_step: Stepped | None = None  # of its latest generation
     aborted: Aborted | None = None  # the latest
     done: Done | None = None
@@ -50,15 +51,15 @@ class Member:
                 os.kill(self.process.pid, number)
 
 
-class Gang:
+class ElasticGang:
     def __init__(
-        self, net: hosts.Network | None, address: str, work: Work, settings: dict[str, Any]
+        self, net: hosts.Network | None, address: str, work: Workload, settings: dict[str, Any]
     ) -> None:
         self.net, self.work = net, work
-        self.members: list[Member] = []  # those that are running
+        self.members: list[MemberProcess] = []  # those that are running
         self.latest: Stepped | None = None
         self.verdicts: list[str] = []  # the reason why each generation ended
-        self.diary: deque[str] = deque(maxlen=40)
+        self.history: deque[str] = deque(maxlen=40)
         self._settings = settings | {
             "address": address,
             "token": secrets.token_hex(16),
@@ -73,7 +74,7 @@ class Gang:
         with theirs:
             where = self._settings["address"], self._settings["token"]
             hub = self.net and self.net.hub
-            self.coordinator = _start(chaos_member.coordinator, hub, theirs, *where)
+            self.coordinator = _start(programs.coordinator, hub, theirs, *where)
 
     def restart_coordinator(self) -> None:
         self.coordinator.kill()
@@ -82,41 +83,43 @@ class Gang:
         self.verdicts.append("coordinator")
         self.start_coordinator()
 
-    def add(self, host: hosts.Host | None = None, rank: int | None = None) -> Member:
+    def add(self, host: hosts.Host | None = None, rank: int | None = None) -> MemberProcess:
         """Starts a member, by default on the host that has the fewest."""
         if self.net and not host:
             host = min(self.net.hosts, key=[member.host for member in self.members].count)
         ours, theirs = _context.Pipe()
         with theirs:
             settings = self._settings | {"host": host and host.name, "rank": rank}
-            process = _start(chaos_member.member, host, theirs, self.work, settings)
-        self.members.append(Member(process, ours, host))
+            process = _start(programs.member, host, theirs, self.work, settings)
+        self.members.append(MemberProcess(process, ours, host))
         self.note(f"pid {process.pid} starts on {host.name if host else 'this host'}")
         return self.members[-1]
 
-    def seated(self) -> list[Member]:
+    def active(self) -> list[MemberProcess]:
         """Those that are known to have made a step in the latest generation, in rank order."""
         found = [
             member
             for member in self.members
             if (first := member.first_step) and first.generation == self.latest.generation
-            if not member.doomed
+            if not member.must_exit
         ]
         return sorted(found, key=lambda member: member.first_step.rank)
 
     def is_running(self, size: int, since: float) -> bool:
         """Whether `size` members work together, and have made a step after `since`."""
         latest = self.latest
-        return bool(latest and latest.at > since and latest.size == size == len(self.seated()))
+        return bool(latest and latest.at > since and latest.size == size == len(self.active()))
 
-    def wait_until(self, what: str, condition: Callable[[], bool], patience: float = HANG) -> None:
-        deadline = time.monotonic() + patience
+    def wait_until(
+        self, what: str, condition: Callable[[], bool], timeout: float = TIMEOUT
+    ) -> None:
+        deadline = time.monotonic() + timeout
         while not condition():
             if time.monotonic() > deadline:
-                raise self.broken(f"a hang: waited {patience:g} s for {what}")
+                raise self.broken(f"a hang: waited {timeout:g} s for {what}")
             self._listen(0.2)
 
-    def watch(self, seconds: float) -> None:
+    def observe(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             self._listen(left)
@@ -130,16 +133,16 @@ class Gang:
         self.wait_until("every member and spare to end", lambda: not self.members)
         results = [m.done for m in everybody if m.done and m.done.step is not None]
         steps = max(self._reached.values())
-        expected = chaos_member.ledger_after(steps, self.work)
+        expected = programs.ledger_after(steps, self.work)
         if not results or not all(np.array_equal(each.ledger, expected) for each in results):
             raise self.broken(f"the final state is not that of {steps} steps, each applied once")
         return steps
 
     def note(self, text: str) -> None:
-        self.diary.append(f"{time.monotonic():.3f} {text}")
+        self.history.append(f"{time.monotonic():.3f} {text}")
 
     def broken(self, message: str) -> BrokenPromise:
-        return BrokenPromise("\n  ".join([f"{message}\nWhat led to it:", *self.diary]))
+        return BrokenPromise("\n  ".join([f"{message}\nWhat led to it:", *self.history]))
 
     def stop(self) -> None:
         for process in (*(member.process for member in self.members), self.coordinator):
@@ -154,9 +157,9 @@ class Gang:
                 self._read_log()
                 continue
             try:
-                self._take(member, member.pipe.recv())
+                self._handle_event(member, member.pipe.recv())
             except (EOFError, OSError):
-                self._bury(member)
+                self._handle_exit(member)
 
     def _read_log(self) -> None:
         try:
@@ -169,7 +172,7 @@ class Gang:
         if event in get_args(Reason):
             self.verdicts.append(event)
 
-    def _take(self, member: Member, event: Event) -> None:
+    def _handle_event(self, member: MemberProcess, event: Event) -> None:
         who = f"pid {member.process.pid}"
         match event:
             case Stepped():
@@ -195,22 +198,22 @@ class Gang:
                 raise self.broken(f"the job went back from step {max(earlier)}: {event}")
         self._reached[event.generation] = max(self._reached[event.generation], event.step)
 
-    def _bury(self, member: Member) -> None:
-        member.process.join(HANG)
+    def _handle_exit(self, member: MemberProcess) -> None:
+        member.process.join(TIMEOUT)
         status = member.process.exitcode
-        if status is None or not (member.doomed or (member.done and status == 0)):
+        if status is None or not (member.must_exit or (member.done and status == 0)):
             raise self.broken(f"pid {member.process.pid} ended with the status {status}")
         self.members.remove(member)
         member.pipe.close()
 
 
 @contextlib.contextmanager
-def start(work: Work, *, namespaces: bool, **settings: Any) -> Iterator[Gang]:
+def start(work: Workload, *, namespaces: bool, **settings: Any) -> Iterator[ElasticGang]:
     """Yields a gang with no members yet. `settings` are for `elastic.run`."""
     with contextlib.ExitStack() as stack:
         net = stack.enter_context(hosts.network(HOSTS)) if namespaces else None
         port = stack.enter_context(reserve_port("127.0.0.1")).getsockname()[1]
-        gang = Gang(net, f"{net.hub.address if net else '127.0.0.1'}:{port}", work, settings)
+        gang = ElasticGang(net, f"{net.hub.address if net else '127.0.0.1'}:{port}", work, settings)
         stack.callback(gang.stop)
         yield gang
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from bench.scale_members import Socket
 from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
+from tests.support.simulated import Socket
 
 _ODD: list[Any] = [
     *(None, True, -1, 0, 1, 2**63, 2**64 - 1, -(2**63), 0.5, float("nan"), float("inf")),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import hosts
+from tests.support import hosts
 
 # Echoes datagrams for as long as its input is open.
 ECHO = """
@@ -42,8 +42,8 @@ def echo(host):
         yield server
 
 
-def ping(source, target, patience=20):
-    command = [*source.prefix, sys.executable, "-Sc", PING, target.address, str(patience)]
+def ping(source, target, timeout=20):
+    command = [*source.prefix, sys.executable, "-Sc", PING, target.address, str(timeout)]
     answer = subprocess.check_output(command)
     return float(answer) if answer else None
 
@@ -58,11 +58,11 @@ def test_a_cut_parts_only_the_hosts_named_until_it_is_healed():
         a, b, c = net.hosts
         net.cut(a, b)
         assert ping(c, a)
-        assert not ping(b, a, patience=0.1)
+        assert not ping(b, a, timeout=0.1)
         net.heal(a, b)
         assert ping(b, a)
         net.cut(a)
-        assert not ping(net.hub, a, patience=0.1)
+        assert not ping(net.hub, a, timeout=0.1)
         net.heal(a)
         assert ping(net.hub, a)
 
@@ -91,12 +91,12 @@ def test_a_killed_owner_leaves_no_namespace():
     need()
     script = """
 import os
-from bench import hosts
+from tests.support import hosts
 with hosts.network(1) as net:
     print(net.hub.namespace, flush=True)
     os.kill(os.getpid(), 9)
 """
-    root = Path(hosts.__file__).parents[1]
+    root = Path(hosts.__file__).parents[2]
     owner = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert owner.returncode == -signal.SIGKILL
     while owner.stdout.strip() in namespaces():

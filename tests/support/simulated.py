@@ -123,7 +123,7 @@ class Socket(asyncio.Protocol):
         return message
 
 
-class Member:
+class SimulatedMember:
     """Beats four times in each `liveness`, as an idle member does, until it is closed or frozen."""
 
     def __init__(self, control: Socket, pulse: Socket, task: m.Task, liveness: float) -> None:
@@ -174,22 +174,24 @@ class Member:
         self.pulse.transport.abort()
 
 
-async def connect_all(address: str, count: int, **settings: Any) -> list[Member]:
-    members: list[Member] = []
+async def connect_all(address: str, count: int, **settings: Any) -> list[SimulatedMember]:
+    members: list[SimulatedMember] = []
     while len(members) < count:
         pids = range(len(members), min(count, len(members) + 100))
-        members += await asyncio.gather(*(Member.connect(address, n, **settings) for n in pids))
+        members += await asyncio.gather(
+            *(SimulatedMember.connect(address, n, **settings) for n in pids)
+        )
     return members
 
 
-async def form(members: list[Member], group: str, **settings: Any) -> None:
+async def form(members: list[SimulatedMember], group: str, **settings: Any) -> None:
     for rank, member in enumerate(members):
         member.join(group, len(members), rank=rank, **settings)
     for member in members:
         await member.formed()
 
 
-async def barrier(members: list[Member]) -> None:
+async def barrier(members: list[SimulatedMember]) -> None:
     for member in members:
         member.arrive()
     for member in members:

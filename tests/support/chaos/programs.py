@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 
 import gangline
-from bench.hosts import Host
 from gangline.elastic import State
 from gangline_coord.__main__ import main as serve
+from tests.support.hosts import Host
 
 _CLONE_NEWNET = 0x40000000
 _LENGTHS = (1, 1000, 1, 1 << 16)  # of each step's sum, in turn, so that every algorithm is hit
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     state_bytes: int
     pause: float  # in each step one member sleeps so long, while the others wait in the call
 
@@ -65,13 +65,13 @@ class InjectedError(Exception):
     pass
 
 
-def ledger_after(steps: int, work: Work) -> np.ndarray:
+def ledger_after(steps: int, work: Workload) -> np.ndarray:
     """Step n, counted from 1, adds n times its index plus one to each entry."""
     return np.arange(1, work.state_bytes // 8 + 1) * (steps * (steps + 1) // 2)
 
 
 class _Trainer:
-    def __init__(self, pipe: Connection, work: Work) -> None:
+    def __init__(self, pipe: Connection, work: Workload) -> None:
         self.pipe, self.work = pipe, work
         self.unit = ledger_after(1, work)
         self.finishing = False
@@ -116,8 +116,8 @@ class _Trainer:
             raise AssertionError(f"wrong state in step {step}")
 
 
-def member(host: Host | None, pipe: Connection, work: Work, settings: dict[str, Any]) -> None:
-    _settle_on(host)
+def member(host: Host | None, pipe: Connection, work: Workload, settings: dict[str, Any]) -> None:
+    _enter_host(host)
     logging.getLogger("gangline").setLevel(logging.ERROR)
     state = State(step=0, finished=False, ledger=ledger_after(0, work))
     try:
@@ -137,7 +137,7 @@ def coordinator(host: Host | None, pipe: Connection, address: str, token: str) -
         def emit(self, record: logging.LogRecord) -> None:
             pipe.send((record.levelno, getattr(record, "event", None), self.format(record)))
 
-    _settle_on(host)
+    _enter_host(host)
     logging.basicConfig(level=logging.INFO, handlers=[Forward()], format="%(message)s")
     os.environ["GANGLINE_TOKEN"] = token
     sys.stdout = io.StringIO()
@@ -145,7 +145,7 @@ def coordinator(host: Host | None, pipe: Connection, address: str, token: str) -
     serve(["--host", name, "--port", port])
 
 
-def _settle_on(host: Host | None) -> None:
+def _enter_host(host: Host | None) -> None:
     """Moves this process to the host's network, and ties its life to the driver's."""
     if host:
         with open(f"/run/netns/{host.namespace}") as namespace:

@@ -20,15 +20,16 @@ from typing import NamedTuple
 
 import psutil
 
-from bench import chaos_gang, hosts, targets
-from bench.chaos_gang import SIZE, Gang, Member
-from bench.chaos_member import Work
 from gangline.cli._benchmark.report import table
+from tests.support import hosts
+from tests.support.chaos import elastic_gang
+from tests.support.chaos.elastic_gang import SIZE, ElasticGang, MemberProcess
+from tests.support.chaos.programs import Workload
 
 LIVENESS = 0.5
 LONG_CUT = 5.0  # seconds; longer than a member waits for a silent coordinator
 MOST_PROCESSES = 6
-FLAT = 1.0  # MiB of private memory that a process may grow by
+MOST_GROWTH = 1.0  # MiB of private memory that a process may grow by
 ENOUGH_SAMPLES = 40  # to judge that
 
 
@@ -47,13 +48,13 @@ class Tally:
     usage: dict[str, list[Usage]] = field(default_factory=dict)
 
 
-class Tormentor:
+class Injector:
     """Each fault is a method, which returns what undoes it if it lasts."""
 
-    def __init__(self, gang: Gang, seed: str, restarts: bool) -> None:
+    def __init__(self, gang: ElasticGang, seed: str, restarts: bool) -> None:
         self.gang, self.random, self.tally = gang, random.Random(seed), Tally()
-        self.elder = gang.add(rank=0)  # never killed, so that a leak would show
-        self.watched = {"member": self.elder.process}
+        self.long_lived = gang.add(rank=0)  # never killed, so that a leak would show
+        self.watched = {"member": self.long_lived.process}
         self.kinds = [self.kill, self.freeze, self.exception, self.late_join]
         if restarts:
             self.kinds.append(self.restart)
@@ -66,7 +67,7 @@ class Tormentor:
     def run(self, faults: int) -> Tally:
         self.recover()
         while (left := faults - self.tally.faults.total()) > 0:
-            self.strike(min(left, self.random.choice([1, 1, 2])))
+            self.inject_round(min(left, self.random.choice([1, 1, 2])))
             self.recover()
             for name, process in self.watched.items():
                 self.tally.usage.setdefault(name, []).append(usage_of(process.pid))
@@ -74,19 +75,19 @@ class Tormentor:
         self.tally.verdicts.update(self.gang.verdicts)
         return self.tally
 
-    def strike(self, count: int) -> None:
-        self.targets = self.random.sample(self.gang.seated(), k=len(self.gang.seated()))
+    def inject_round(self, count: int) -> None:
+        self.targets = self.random.sample(self.gang.active(), k=len(self.gang.active()))
         self.lasts = self.random.uniform(0.2, 2.5) * LIVENESS
-        undoings = []
+        undos = []
         for _ in range(count):
-            self.gang.watch(self.random.uniform(0, 0.03))
+            self.gang.observe(self.random.uniform(0, 0.03))
             self.deck = self.deck or self.random.sample(self.kinds, k=len(self.kinds))
             fault = self.deck.pop()
             self.gang.note(f"FAULT {fault.__name__}")
             self.tally.faults[fault.__name__] += 1
-            undoings.append(fault())
-        self.gang.watch(self.lasts if any(undoings) else self.random.uniform(0, 0.1))
-        for undo in filter(None, undoings):
+            undos.append(fault())
+        self.gang.observe(self.lasts if any(undos) else self.random.uniform(0, 0.1))
+        for undo in filter(None, undos):
             undo()
 
     def recover(self) -> None:
@@ -96,25 +97,25 @@ class Tormentor:
 
         def is_whole() -> bool:
             # One that is blamed for a link is left out of the next generation.
-            benched = gang.verdicts[-1:] == ["link"]
-            while sum(not member.doomed for member in gang.members) < SIZE + benched:
+            excluded = gang.verdicts[-1:] == ["link"]
+            while sum(not member.must_exit for member in gang.members) < SIZE + excluded:
                 gang.add(gang.net and self.random.choice(gang.net.hosts))
             return gang.is_running(SIZE, since)
 
         gang.wait_until("a step by four members", is_whole)
 
-    def victim(self, *, mortal: bool = False) -> Member:
-        member = next(m for m in self.targets if not (mortal and m is self.elder))
+    def victim(self, *, fatal: bool = False) -> MemberProcess:
+        member = next(m for m in self.targets if not (fatal and m is self.long_lived))
         self.targets.remove(member)
         self.gang.note(f"  of pid {member.process.pid}")
-        member.doomed = mortal
+        member.must_exit = fatal
         return member
 
     def kill(self) -> None:
-        self.victim(mortal=True).signal(signal.SIGKILL)
+        self.victim(fatal=True).signal(signal.SIGKILL)
 
     def exception(self) -> None:
-        self.victim(mortal=True).pipe.send("raise")
+        self.victim(fatal=True).pipe.send("raise")
 
     def freeze(self) -> Callable[[], None]:
         member = self.victim()
@@ -122,10 +123,10 @@ class Tormentor:
         return lambda: member.signal(signal.SIGCONT)
 
     def late_join(self) -> None:
-        seated = self.gang.seated()
-        spares = [m for m in self.gang.members if m not in seated and m is not self.elder]
+        active = self.gang.active()
+        spares = [m for m in self.gang.members if m not in active and m is not self.long_lived]
         if len(self.gang.members) >= MOST_PROCESSES and spares:
-            spares[0].doomed = True
+            spares[0].must_exit = True
             spares[0].signal(signal.SIGKILL)
         self.gang.add()
 
@@ -155,15 +156,15 @@ def usage_of(pid: int) -> Usage:
     return Usage(private, shared, process.num_fds(), process.num_threads())
 
 
-def torment(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
+def inject(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
     """Even gangs span hosts, and odd ones share memory. The first two have restarts."""
-    work = Work(state_bytes=1 << 18, pause=0.03)
+    work = Workload(state_bytes=1 << 18, pause=0.03)
     settings = {"min_size": SIZE - 1, "grow": True, "liveness": LIVENESS}
-    with chaos_gang.start(work, namespaces=namespaces and index % 2 == 0, **settings) as gang:
-        return Tormentor(gang, f"{seed}/{index}", restarts=index < 2).run(faults)
+    with elastic_gang.start(work, namespaces=namespaces and index % 2 == 0, **settings) as gang:
+        return Injector(gang, f"{seed}/{index}", restarts=index < 2).run(faults)
 
 
-def judge_growth(tallies: list[Tally]) -> list[targets.Target]:
+def report_growth(tallies: list[Tally]) -> None:
     """Compares the second quarter of each long-lived process's life with the last."""
     lines, growth = [["process", "private MiB", "shared MiB", "descriptors", "threads"]], []
     for index, tally in enumerate(tallies):
@@ -180,17 +181,22 @@ def judge_growth(tallies: list[Tally]) -> list[targets.Target]:
             growth.append(late.private - early.private)
     if not growth:
         print("The run was too short to judge memory.")
-        return []
+        return
     print(f"\n{table(lines, left=1)}")
-    return [targets.Target("growth of a long-lived process", max(growth), "at most", FLAT, " MiB")]
+    verdict = "holds" if max(growth) <= MOST_GROWTH else "MISSED"
+    print(
+        f"\nThe most growth is {max(growth):.2f} MiB. The limit of {MOST_GROWTH:g} MiB {verdict}."
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=targets.positive, default=1000)
-    parser.add_argument("--gangs", type=targets.positive, default=4, help="side by side")
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--gangs", type=int, default=4, help="side by side")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    if min(options.faults, options.gangs) < 1:
+        parser.error("--faults and --gangs must be 1 or more")
     if no_namespaces := hosts.unavailable("cut"):
         print(f"No partitions: {no_namespaces}")
 
@@ -198,7 +204,7 @@ def main() -> None:
     with ProcessPoolExecutor(options.gangs, multiprocessing.get_context("fork")) as pool:
         shares = [len(range(i, options.faults, options.gangs)) for i in range(options.gangs)]
         runs = [
-            pool.submit(torment, index, share, options.seed, not no_namespaces)
+            pool.submit(inject, index, share, options.seed, not no_namespaces)
             for index, share in enumerate(shares)
         ]
     if errors := [error for run in runs if (error := run.exception())]:
@@ -211,12 +217,8 @@ def main() -> None:
     print(f"{verdicts.total()} generations ended: {_counts(verdicts)}.")
     steps = sum(tally.steps for tally in tallies)
     print(f"No hang and no wrong value; each of {steps} steps was applied exactly once.")
-    targets.conclude(judge_growth(tallies), None, None)
+    report_growth(tallies)
 
 
 def _counts(counter: Counter[str]) -> str:
     return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in sorted(counter.items()))
-
-
-if __name__ == "__main__":
-    main()

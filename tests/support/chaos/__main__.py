@@ -1,0 +1,3 @@
+from tests.support.chaos.faults import main
+
+main()
