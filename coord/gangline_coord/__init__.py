@@ -9,7 +9,7 @@ __all__ = ["serve"]
 
 
 def __getattr__(name: str) -> object:
-    # Every member imports `protocol`, and none should pay for the server.
+    # Every member imports `protocol` from this package, so the server is loaded only on demand.
     if name == "serve":
         from .server import serve
 

@@ -22,7 +22,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m gangline
     logs.configure(options.log_level, as_json=options.log_format == "json")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # Thousands of connections are many long-lived objects, which each collection would revisit.
+    # Thousands of connections mean many long-lived objects. Each garbage collection would visit
+    # them all and stall the event loop, so collections are made rare.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     try:
@@ -53,7 +54,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
 
     def option(name: str, default: str | None, kind: Callable[[str], object], text: str) -> None:
-        # GANGLINE_HOST is a member's setting, and Kubernetes sets GANGLINE_PORT for a service.
+        # The variables have a prefix of their own, because GANGLINE_HOST is a member's setting
+        # and Kubernetes sets GANGLINE_PORT for a service of that name.
         variable = "GANGLINE_SERVE_" + name.upper().replace("-", "_")
         parser.add_argument(
             f"--{name}",

@@ -3,7 +3,8 @@
 import itertools
 from random import Random
 
-from gangline_coord.core import Close, Coordinator, Send
+from gangline_coord.core import Close, Send, StateMachine
+from gangline_coord.core.model import JoinState
 from gangline_coord.core.status import describe
 from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
@@ -13,40 +14,46 @@ MAILBOX = 99
 
 
 def task(pid, host="a", address="10.0.0.1", machine="kernel/a", **fields):
-    return m.Task(host, pid, m.Contact(address, 1000, machine, ""), **fields)
+    return m.MemberInfo(host, pid, m.Contact(address, 1000, machine, ""), **fields)
 
 
 def check_invariants(core):
     for group in core.groups.values():
         generation = group.generation
-        assert group.ready.keys() == {member for member in group.waiting if not member.silent}
-        assert group.regulars | group.returning | group.survivors <= group.ready.keys()
-        assert not (generation and group.awaited)
-        for member in group.awaited:
+        joiners = group.joiners
+        ready = [joiner for joiner in joiners if joiner.ready]
+        assert joiners.ready == len(ready)
+        assert joiners.ready_with_rank == sum(each.previous_rank is not None for each in ready)
+        assert joiners.ready_non_spares == sum(not each.only_spare for each in ready)
+        for state in JoinState:
+            assert joiners.count(state) == sum(joiner.state is state for joiner in joiners)
+        for joiner in joiners:
+            member = joiner.member
             assert core.members.get(member.id) is member
-            assert not (member.silent or member.ticket or member.live_seat)
-        for member, ticket in group.waiting.items():
-            assert core.members.get(member.id) is member
-            assert member.ticket is ticket and not member.live_seat
+            assert member.joiner is joiner and not member.live_participant
+            assert member.silent == (joiner.state is JoinState.SILENT)
+            assert not generation or joiner.state in (JoinState.READY, JoinState.SILENT)
         if generation:
             assert generation.live
-            assert [seat.rank for seat in generation.seats] == list(range(len(generation.seats)))
+            assert [each.rank for each in generation.participants] == list(
+                range(len(generation.participants))
+            )
             assert any(generation.present())
-            for seat in generation.present():
-                assert core.members.get(seat.member.id) is seat.member
-                assert seat.member.seat is seat and not seat.member.silent
+            for each in generation.present():
+                assert core.members.get(each.member.id) is each.member
+                assert each.member.participant is each and not each.member.silent
             for barrier in generation.barriers.values():
                 assert barrier.missing and barrier.arrived
                 assert barrier.missing | barrier.arrived.keys() == set(barrier.ranks)
-                assert all(generation.seats[rank].finished is None for rank in barrier.ranks)
+                assert all(generation.participants[rank].finished is None for rank in barrier.ranks)
     for member in core.members.values():
-        if member.ticket or member.live_seat:
+        if member.joiner or member.live_participant:
             assert core.groups[member.group.name] is member.group
 
 
 class Scenario:
     def __init__(self, public=False):
-        self.core = Coordinator(Random(0), public)
+        self.core = StateMachine(Random(0), public)
         self.now = 0.0
         self.members = {}
         self._ids = itertools.count()
@@ -63,7 +70,9 @@ class Scenario:
 
     def connect(self, liveness=1.0, pid=None, **task_fields):
         number = next(self._ids)
-        member = Member(self, number, task(100 + number if pid is None else pid, **task_fields))
+        member = ScriptedMember(
+            self, number, task(100 + number if pid is None else pid, **task_fields)
+        )
         self.members[number] = member
         self.apply(self.core.connect(self.now, number, m.Hello(m.VERSION, liveness)))
         return member
@@ -90,7 +99,7 @@ class Scenario:
         return describe(self.core.groups[name], self.now)
 
 
-class Member:
+class ScriptedMember:
     def __init__(self, scenario, number, task):
         self.scenario, self.id, self.task = scenario, number, task
         self.inbox, self.positions, self.settings = [], {}, {}

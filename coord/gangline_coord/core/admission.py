@@ -1,37 +1,37 @@
-"""Whether a joiner fits its group. A refusal changes nothing for those who are already there."""
+"""Decides whether a Join fits its group. A refusal changes nothing for those already there."""
 
 from ..protocol import limits
 from ..protocol.access import is_loopback
-from ..protocol.messages import Finished, Join, Task
+from ..protocol.messages import Finished, Join, MemberInfo
 from . import forming, wording
-from .model import Group, Member, Terms, Ticket, process
-from .world import World
+from .context import Context
+from .model import Group, GroupSettings, Joiner, JoinState, Member, process_id
 
 
 class Refusal(Exception):
     """Says why a Join cannot succeed."""
 
 
-def check_alone(join: Join) -> None:
-    """Checks what does not depend on the group."""
-    task = join.task
-    devices = [name for kind, ids in task.devices.items() for name in (kind, *ids)]
+def check_limits(join: Join) -> None:
+    """Checks the fields of a Join against the limits, which are the same for every group."""
+    info = join.task
+    devices = [name for kind, ids in info.devices.items() for name in (kind, *ids)]
     names = {
         "group": join.group,
         "job": join.job,
-        "role": task.role,
-        "host": task.host,
-        "advertise": task.contact.address,
+        "role": info.role,
+        "host": info.host,
+        "advertise": info.contact.address,
         "devices": max(devices, key=len, default=None),
     }
     for setting, name in names.items():
         if name and len(name) > limits.MAX_NAME:
             raise Refusal(f"`{setting}` has {len(name)} characters; the limit is {limits.MAX_NAME}")
     amounts = {
-        "the size of `info` in bytes": (len(task.info), limits.MAX_INFO),
-        "the number of `devices`": (len(devices) - len(task.devices), limits.MAX_DEVICES),
-        "the number of kinds of `devices`": (len(task.devices), limits.MAX_DEVICES),
-        "the length of the contact": (len(task.contact.machine + task.contact.socket), 1024),
+        "the size of `info` in bytes": (len(info.info), limits.MAX_INFO),
+        "the number of `devices`": (len(devices) - len(info.devices), limits.MAX_DEVICES),
+        "the number of kinds of `devices`": (len(info.devices), limits.MAX_DEVICES),
+        "the length of the contact": (len(info.contact.machine + info.contact.socket), 1024),
         "`size`": (join.size, limits.MAX_MEMBERS),
         "`min_size`": (join.min_size, join.size or limits.MAX_MEMBERS),
         "`rank`": (join.rank, limits.MAX_MEMBERS - 1),
@@ -44,76 +44,73 @@ def check_alone(join: Join) -> None:
         raise Refusal("`size` and `min_size` must be at least 1")
 
 
-def admit(world: World, group: Group, member: Member, join: Join) -> None:
+def admit(context: Context, group: Group, member: Member, join: Join) -> None:
     """Puts the member in the group's queue, tells it that its job is over, or raises `Refusal`."""
-    newcomer = member.seat is None and join.previous_rank is None
-    again = newcomer and process(join.task) in group.departed  # a program's next `join()`
+    newcomer = member.participant is None and join.previous_rank is None
+    # A process that left the last generation in good order has now called `join()` once more.
+    again = newcomer and process_id(join.task) in group.departed
     if join.job != group.job:
-        if group.generation or group.waiting:
+        if group.generation or group.joiners.asking:
             raise Refusal(
                 f"group {group.name!r} is in use by job {group.job!r}, and this member belongs "
                 f"to job {join.job!r}. Choose another `group` name, or wait for that job to end"
             )
-        start_afresh(group, join.job)
-        group.terms = Terms()
+        group.reset(join.job)
+        group.settings = GroupSettings()
     elif group.job_finished and not again and not (newcomer and join.job is None):
-        world.send([member.id], Finished())
+        context.send([member.id], Finished())
         return
     elif group.idle and newcomer and join.job is None:
-        start_afresh(group, None)
+        group.reset(None)  # without a job id, nothing ties this member to the earlier ones
 
-    terms = group.terms
-    if (group.idle and newcomer) or (again and not group.waiting):
-        terms = Terms()
-    spare = join.spare or member is group.benched
+    settings = group.settings
+    if (group.idle and newcomer) or (again and not group.joiners.asking):
+        settings = GroupSettings()  # the first joiner of a new run may choose them anew
+    spare = join.spare or member is group.excluded
     _check_version(group, join)
     _check_room(group, spare)
-    size, min_size = _agree(group, terms, join)
-    _check_rank(group, terms, member, join, size)
-    if not world.public:  # or else peers find a loopback member at the coordinator's address
-        _check_reach(world, group, terms, join.task)
+    size, min_size = _agree_on_sizes(group, settings, join)
+    _check_rank(group, settings, member, join, size)
+    if not context.public:  # or else peers find a loopback member at the coordinator's address
+        _check_reach(context, group, settings, join.task)
 
-    group.terms, group.data_version = terms, join.data_version
-    terms.size, terms.min_size = size, min_size
+    group.settings, group.data_version = settings, join.data_version
+    settings.size, settings.min_size = size, min_size
     if join.rank is not None:
-        rival = terms.claims.get(join.rank)
-        if rival and rival.ticket and rival.ticket.join.rank == join.rank:
-            why = f"rank {join.rank} went to another joiner while this one was silent"
-            forming.refuse(world, group, rival.ticket, why)
-        terms.claims[join.rank] = member
+        _claim_rank(context, group, member, join.rank)
     member.group, member.join = group, join
-    ticket = _ticket(world, group, member, join, spare)
+    joiner = _make_joiner(context, group, member, join, spare)
     next_run = again or group.job_finished or (_winding_down(group) and not spare)
     if group.generation and not next_run:
-        forming.stand_by(world, ticket)
+        forming.stand_by(context, joiner)
     group.job_finished = False
-    forming.enqueue(world, group, ticket)
+    forming.enqueue(context, group, joiner)
 
 
-def start_afresh(group: Group, job: str | None) -> None:
-    """Forgets that a job has run under the group's name."""
-    group.job = job
-    group.job_finished = group.reconnecting = False
-    group.next_number = 0
-    group.last_size = group.benched = group.last_refusal = None
-    group.awaited.clear()
+def _claim_rank(context: Context, group: Group, member: Member, rank: int) -> None:
+    """Reserves a rank for `member`. A silent joiner that had asked for it is refused."""
+    holder = group.settings.claims.get(rank)
+    rival = holder.joiner if holder else None
+    if rival and rival.has_asked and rival.join.rank == rank:
+        why = f"rank {rank} went to another joiner while this one was silent"
+        forming.refuse(context, group, rival, why)
+    group.settings.claims[rank] = member
 
 
-def _ticket(world: World, group: Group, member: Member, join: Join, spare: bool) -> Ticket:
+def _make_joiner(context: Context, group: Group, member: Member, join: Join, spare: bool) -> Joiner:
+    """Works out where the member comes from. After a restart, only its Join can tell."""
     number, rank = join.generation, join.previous_rank
-    if member.seat:
-        number, rank = max(number, member.seat.generation.number + 1), member.seat.rank
+    if last := member.participant:
+        number, rank = max(number, last.generation.number + 1), last.rank
     if group.generation or number < group.next_number:
-        rank = None  # the group has moved on without it
-    if not group.generation and not member.seat and (rank is not None or join.waited):
+        rank = None  # a later generation has formed without it
+    if not group.generation and not last and (rank is not None or join.waited):
         group.reconnecting = True
     if rank is not None and number > group.next_number:
-        # It comes from a generation that this coordinator never saw, which outdates all others.
+        # Its generation is newer than any that this coordinator saw, so older ranks are void.
         group.next_number, group.last_size = number, join.previous_size
-        for other in group.waiting.values():
-            other.previous_rank = None
-        group.returning.clear()
-    return Ticket(member, join, world.now, spare, number, rank)
+        group.joiners.forget_previous_ranks()
+    return Joiner(member, JoinState.READY, join, context.now, rank, spare, number)
 
 
 def _check_version(group: Group, join: Join) -> None:
@@ -127,78 +124,82 @@ def _check_version(group: Group, join: Join) -> None:
 
 def _check_room(group: Group, spare: bool) -> None:
     generation = group.generation
-    seated = len(generation.seats) if generation else 0
-    if seated + len(group.waiting) >= limits.MAX_MEMBERS:
+    placed = len(generation.participants) if generation else 0
+    if placed + group.joiners.asking >= limits.MAX_MEMBERS:
         raise Refusal(f"group {group.name!r} has {limits.MAX_MEMBERS} members, which is the limit")
-    if seated == group.terms.size and not (spare or _winding_down(group)):
-        raise Refusal(forming.is_full(group))
+    if placed == group.settings.size and not (spare or _winding_down(group)):
+        raise Refusal(wording.is_full(group))
 
 
 def _winding_down(group: Group) -> bool:
-    """Whether its members are on their way out, so that a joiner may wait for the next run."""
+    """Whether the live generation is closing, so that a joiner may wait for the next run."""
     return bool(group.generation and (group.generation.leavers or group.generation.finished))
 
 
-def _agree(group: Group, terms: Terms, join: Join) -> tuple[int | None, int | None]:
-    """The group's `size` and `min_size` with this joiner in it."""
-    least = join.min_size or (None if join.spare else join.size)
+def _agree_on_sizes(
+    group: Group, settings: GroupSettings, join: Join
+) -> tuple[int | None, int | None]:
+    """Returns the group's `size` and `min_size` with this joiner in it, or raises `Refusal`."""
+    needed = join.min_size or (None if join.spare else join.size)
     for setting, ours, theirs in (
-        ("size", join.size, terms.size),
-        ("min_size", least, terms.min_size),
+        ("size", join.size, settings.size),
+        ("min_size", needed, settings.min_size),
     ):
         if ours and theirs and ours != theirs:
             raise Refusal(
                 f"this member has {setting}={ours}, and the others in group {group.name!r} have "
                 f"{setting}={theirs}. All must give the same"
             )
-    size, min_size = terms.size or join.size, terms.min_size or least
+    size, min_size = settings.size or join.size, settings.min_size or needed
     if size and min_size and min_size > size:
         raise Refusal(f"group {group.name!r} would have min_size={min_size} above size={size}")
     return size, min_size
 
 
-def _check_rank(group: Group, terms: Terms, member: Member, join: Join, size: int | None) -> None:
+def _check_rank(
+    group: Group, settings: GroupSettings, member: Member, join: Join, size: int | None
+) -> None:
     if join.rank is None:
         return
     if size and join.rank >= size and not join.spare:
         raise Refusal(f"rank {join.rank} is not in group {group.name!r}, whose size is {size}")
-    rival = terms.claims.get(join.rank)
+    rival = settings.claims.get(join.rank)
     if rival is None or rival is member or rival.join is None or rival.join.rank != join.rank:
         return
-    seated = rival.live_seat and rival.live_seat.finished is None
-    if seated or rival in group.ready or rival in group.awaited:
+    placed = rival.live_participant and rival.live_participant.finished is None
+    if placed or (rival.joiner and rival.joiner.state is not JoinState.SILENT):
         raise Refusal(
             f"rank {join.rank} of group {group.name!r} is claimed twice: "
-            f"{wording.joiner(rival.join.task)} has it. Give each member a rank of its own"
+            f"{wording.process(rival.join.task)} has it. Give each member a rank of its own"
         )
 
 
-def _check_reach(world: World, group: Group, terms: Terms, task: Task) -> None:
+def _check_reach(context: Context, group: Group, settings: GroupSettings, info: MemberInfo) -> None:
     """Keeps members that offer a loopback address apart from members on other machines."""
-    kernel = task.contact.machine.partition("/")[0]
-    if len(terms.kernels) > (kernel in terms.kernels):
-        if is_loopback(task.contact.address):
-            raise Refusal(_unreachable(task))
-        if terms.loopback and (group.generation or group.awaited):
+    kernel = info.contact.machine.partition("/")[0]
+    if len(settings.kernels) > (kernel in settings.kernels):
+        if is_loopback(info.contact.address):
+            raise Refusal(_unreachable(info))
+        if settings.loopback and (group.generation or group.awaits_survivors):
             raise Refusal(
                 f"the members of group {group.name!r} offer loopback addresses, which this "
                 "machine cannot reach. Have them join by the coordinator's outside address, "
                 "or set their `interface` or `advertise`"
             )
-        if terms.loopback:
-            for ticket in list(group.waiting.values()):
-                if is_loopback(ticket.join.task.contact.address):
-                    group.last_refusal = _unreachable(ticket.join.task)
-                    forming.refuse(world, group, ticket, group.last_refusal)
-            terms.loopback = False
-    if len(terms.kernels) < 2:  # enough to know that the group spans machines
-        terms.kernels.add(kernel)
-    terms.loopback |= is_loopback(task.contact.address)
+        if settings.loopback:
+            for joiner in group.joiners:
+                if is_loopback(joiner.join.task.contact.address):
+                    group.last_refusal = _unreachable(joiner.join.task)
+                    forming.refuse(context, group, joiner, group.last_refusal)
+            settings.loopback = False
+    if len(settings.kernels) < 2:  # enough to know that the group spans machines
+        settings.kernels.add(kernel)
+    settings.loopback |= is_loopback(info.contact.address)
 
 
-def _unreachable(task: Task) -> str:
+def _unreachable(info: MemberInfo) -> str:
     return (
-        f"{wording.joiner(task)} offers the loopback address {task.contact.address}, which members "
-        "on other machines cannot reach. Have it join by the coordinator's outside address, "
-        "or set its `interface` or `advertise`"
+        f"{wording.process(info)} offers the loopback address {info.contact.address}, which "
+        "members on other machines cannot reach. Have it join by the coordinator's outside "
+        "address, or set its `interface` or `advertise`"
     )

@@ -1,4 +1,11 @@
-"""Verdicts drawn from one beat or one report. `stalls` has those that need the whole group."""
+"""Draws verdicts from one member's heartbeat or report.
+
+A heartbeat is compared with only a few others, so that its cost does not grow with the group. The
+search for cycles, which needs every member's position, is in `stalls`.
+
+A link is *starved* when its receiver waits for bytes that its sender has sent, or is trying to
+send. One that stays starved for `liveness`, while both ends are heard, must be dropping packets.
+"""
 
 from collections import Counter
 from functools import partial
@@ -7,54 +14,61 @@ from ..protocol import limits
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import WANTS_ANY, WANTS_BYTES, WANTS_ROOM, Position, Report
 from . import barriers, ending, mailboxes, stalls, wording
-from .model import Generation, Progress, Seat
-from .world import NO_TIMER, World
+from .context import NO_TIMER, Context
+from .model import Generation, Participant, Progress
 
 
-def take_beat(world: World, seat: Seat, positions: list[Position]) -> None:
-    generation = seat.generation
-    earlier = seat.lanes
-    seat.lanes = {p.lane: _progress(world, seat, p, earlier.get(p.lane)) for p in positions}
-    for lane in earlier.keys() - seat.lanes.keys():
-        if generation.leaders.get(lane) is seat:
-            del generation.leaders[lane]
+def take_beat(context: Context, participant: Participant, positions: list[Position]) -> None:
+    """Replaces a member's positions with those of its heartbeat, and checks each of them."""
+    generation = participant.generation
+    earlier = participant.progress
+    participant.progress = {
+        p.lane: _progress(context, participant, p, earlier.get(p.lane)) for p in positions
+    }
+    for comm in earlier.keys() - participant.progress.keys():
+        if generation.furthest.get(comm) is participant:
+            del generation.furthest[comm]
 
-    for progress in seat.lanes.values():
+    for progress in participant.progress.values():
         if generation.live and progress.position.digest and not progress.position.messages:
-            _compare(world, seat, progress.position)
+            _compare(context, participant, progress.position)
         if generation.live and generation.leavers:
-            _check_leavers(world, seat, progress)
+            _check_leavers(context, participant, progress)
         if generation.live and progress.starved:
-            _check_links(world, seat, progress)
+            _check_links(context, participant, progress)
         if generation.live and progress.position.state == "running":
-            stalls.watch(world, generation)
-    if generation.live and seat.accusers:
-        accuser, (beats, error) = next(iter(seat.accusers.items()))
-        if seat.member.beats >= beats + 2:
-            _end_for_link(world, seat, generation.seats[accuser], error)
+            stalls.watch(context, generation)
+    if generation.live and participant.link_reports:
+        reporter, (beats, error) = next(iter(participant.link_reports.items()))
+        # One heartbeat may have been on its way already. Two show that it outlived the link.
+        if participant.member.beats >= beats + 2:
+            _end_for_link(context, participant, generation.participants[reporter], error)
 
 
-def _progress(world: World, seat: Seat, position: Position, last: Progress | None) -> Progress:
-    seats = seat.generation.seats
+def _progress(
+    context: Context, participant: Participant, position: Position, last: Progress | None
+) -> Progress:
+    """Validates a position, and works out since when it has not moved or has been starved."""
+    participants = participant.generation.participants
     flows = {flow.peer: flow for flow in position.flows}
-    if flows and max(flows) >= len(seats):
-        raise ProtocolError(f"a beat names rank {max(flows)} in a group of {len(seats)}")
+    if flows and max(flows) >= len(participants):
+        raise ProtocolError(f"a beat names rank {max(flows)} in a group of {len(participants)}")
     if len(position.signature) > limits.MAX_TEXT:
         raise ProtocolError(f"a signature is longer than {limits.MAX_TEXT} characters")
-    moved = last.moved if last and _mark(last.position) == _mark(position) else world.now
+    moved = last.moved if last and _mark(last.position) == _mark(position) else context.now
 
     starved = {}
     for peer, flow in flows.items():
         if position.messages:
-            seats[peer].correspondents.add((seat.rank, position.lane))
+            participants[peer].correspondents.add((participant.rank, position.lane))
         receiving = position.state == "running" and flow.wants & (WANTS_BYTES | WANTS_ANY)
-        if not receiving or peer == seat.rank:
+        if not receiving or peer == participant.rank:
             continue
-        sender = seats[peer].lanes.get(position.lane)
-        theirs = sender.flows.get(seat.rank) if sender else None
+        sender = participants[peer].progress.get(position.lane)
+        theirs = sender.flows.get(participant.rank) if sender else None
         if theirs and (theirs.sent > flow.received or theirs.wants & WANTS_ROOM):
             still = last and peer in last.starved and last.flows[peer].received == flow.received
-            starved[peer] = last.starved[peer] if last and still else world.now
+            starved[peer] = last.starved[peer] if last and still else context.now
     return Progress(position, flows, moved, starved)
 
 
@@ -68,129 +82,144 @@ def _mark(position: Position) -> tuple[int, str, bool, int]:
     return position.call, position.state, position.blocking, moved
 
 
-def _compare(world: World, seat: Seat, position: Position) -> None:
-    """Checks a collective against the open barrier and the latest collective of its lane."""
-    generation, lane = seat.generation, position.lane
-    barrier = generation.barriers.get(lane)
+def _compare(context: Context, participant: Participant, position: Position) -> None:
+    """Checks a collective against its communicator's open barrier and latest collective."""
+    generation, comm = participant.generation, position.lane
+    barrier = generation.barriers.get(comm)
     if barrier and barrier.call.call == position.call:
-        barriers.end_as_mismatch(world, barrier, seat, position.call, position.signature)
+        barriers.end_as_mismatch(context, barrier, participant, position.call, position.signature)
         return
-    leader = generation.leaders.get(lane)
-    progress = leader.lanes.get(lane) if leader else None
+    furthest = generation.furthest.get(comm)
+    progress = furthest.progress.get(comm) if furthest else None
     latest = progress.position if progress else None
-    if not (leader and latest and latest.digest) or latest.call < position.call:
-        generation.leaders[lane] = seat
+    if not (furthest and latest and latest.digest) or latest.call < position.call:
+        generation.furthest[comm] = participant
     elif latest.call == position.call and latest.digest != position.digest:
-        ours = (seat, position.call, position.signature)
-        message = wording.disagreement(lane, ours, (leader, latest.call, latest.signature))
-        ending.end(world, generation, "mismatch", None, message)
+        ours = (participant, position.call, position.signature)
+        message = wording.disagreement(comm, ours, (furthest, latest.call, latest.signature))
+        ending.end(context, generation, "mismatch", None, message)
 
 
-def _check_leavers(world: World, seat: Seat, progress: Progress) -> None:
-    lane = progress.position.lane
+def _check_leavers(context: Context, participant: Participant, progress: Progress) -> None:
+    """Ends the generation if this position needs a member that has left."""
+    comm = progress.position.lane
     if progress.position.messages:
-        if need := mailboxes.need_of_leaver(seat, progress, progress.flows):
-            ending.end_for_leaver(world, need.leaver, seat, lane, need.why)
+        if need := mailboxes.need_of_leaver(participant, progress, progress.flows):
+            ending.end_for_leaver(context, need.leaver, participant, comm, need.why)
         return
-    if ending.end_if_past_leaver(world, seat, lane, progress.position.call):
+    if ending.end_if_past_leaver(context, participant, comm, progress.position.call):
         return
-    stalled = world.now - progress.moved >= seat.member.liveness
+    stalled = context.now - progress.moved >= participant.member.liveness
     for peer in progress.wanted:
-        leaver = seat.generation.seats[peer]
-        if leaver.finished is not None and (stalled or lane not in leaver.finished):
-            ending.end_for_leaver(world, leaver, seat, lane)
+        leaver = participant.generation.participants[peer]
+        if leaver.finished is not None and (stalled or comm not in leaver.finished):
+            ending.end_for_leaver(context, leaver, participant, comm)
             return
 
 
-def _check_links(world: World, receiver: Seat, progress: Progress) -> None:
+def _check_links(context: Context, receiver: Participant, progress: Progress) -> None:
+    """Ends the generation if a link has been starved for `liveness`, and its sender is alive."""
     liveness = receiver.member.liveness
     for peer, since in progress.starved.items():
-        sender = receiver.generation.seats[peer]
-        # An idle sender beats only four times per liveness, so a later beat cannot be asked for.
-        if world.now - since >= liveness and sender.member.heard >= since + liveness / 2:
+        sender = receiver.generation.participants[peer]
+        # The sender must have been heard during the wait, or it may be frozen. Halfway through is
+        # enough, since an idle member sends only four heartbeats in each `liveness`.
+        if context.now - since >= liveness and sender.member.heard >= since + liveness / 2:
             error = f"nothing that was sent has arrived for {wording.seconds(liveness)}"
-            _end_for_link(world, sender, receiver, error)
+            _end_for_link(context, sender, receiver, error)
             return
 
 
-def _end_for_link(world: World, peer: Seat, witness: Seat, error: str) -> None:
-    """Blames the end that has more bad links, else a newcomer, else the one that did not complain.
+def _end_for_link(context: Context, peer: Participant, reporter: Participant, error: str) -> None:
+    """Ends the generation for a broken link, and blames one of its two ends.
 
-    The one blamed may have to sit out, and a newcomer may not yet have the job's state.
+    The member that is blamed may be left out of the next generation. So the choice is the end with
+    more bad links; or else a newcomer, which may not have the job's state yet; or else `peer`.
     """
     links = set()
-    for seat in peer.generation.seats:
-        links |= {frozenset((seat.rank, accuser)) for accuser in seat.accusers}
-        for progress in seat.lanes.values():
+    for participant in peer.generation.participants:
+        links |= {frozenset((participant.rank, reporter)) for reporter in participant.link_reports}
+        for progress in participant.progress.values():
             for sender, since in progress.starved.items():
-                if world.now - since >= seat.member.liveness / 2:
-                    links.add(frozenset((seat.rank, sender)))
+                if context.now - since >= participant.member.liveness / 2:
+                    links.add(frozenset((participant.rank, sender)))
     ends = Counter(rank for link in links for rank in link)
-    other, culprit = sorted((witness, peer), key=lambda seat: (ends[seat.rank], seat.newcomer))
-    ending.blame(world, culprit, "link", f"lost its link with {wording.who(other)}: {error}")
+    other, culprit = sorted(
+        (reporter, peer), key=lambda participant: (ends[participant.rank], participant.newcomer)
+    )
+    ending.blame(context, culprit, "link", f"lost its link with {wording.who(other)}: {error}")
 
 
-def take_report(world: World, seat: Seat, report: Report) -> None:
-    generation = seat.generation
+def take_report(context: Context, participant: Participant, report: Report) -> None:
+    """Turns what one member saw into a verdict, or waits for evidence of an earlier cause."""
+    generation = participant.generation
     message, detail = report.message[: limits.MAX_TEXT], report.detail[: limits.MAX_TEXT]
     named = [report.peer or 0, *(report.members or ()), *(report.awaited or ())]
-    if max(named) >= len(generation.seats):
+    if max(named) >= len(generation.participants):
         raise ProtocolError("a report names a rank that is not in the group")
 
     if report.reason in ("raised", "aborted"):
-        ending.blame(world, seat, report.reason, message, detail)
+        ending.blame(context, participant, report.reason, message, detail)
     elif report.reason == "mismatch":
-        ending.end(world, generation, "mismatch", None, message, detail)
-    elif ending.end_if_past_leaver(world, seat, report.lane, report.call):
+        ending.end(context, generation, "mismatch", None, message, detail)
+    elif ending.end_if_past_leaver(context, participant, report.lane, report.call):
         pass
     elif report.reason == "timeout":
-        if generation.verdict_timer == NO_TIMER:
+        if generation.verdict_timer == NO_TIMER:  # waits for a fresh heartbeat from everybody
             rule = _judge_timeout if report.awaited is None else _judge_message_timeout
-            judge = partial(rule, world, seat, report, message)
-            generation.verdict_timer = world.at(world.now + 1.5 * generation.beat, judge)
+            judge = partial(rule, context, participant, report, message)
+            generation.verdict_timer = context.at(context.now + 1.5 * generation.beat, judge)
     elif report.peer is None:
-        ending.blame(world, seat, "link", f"lost a link: {message}")
-    elif (peer := generation.seats[report.peer]).finished is not None:
-        ending.end_for_leaver(world, peer, seat, report.lane)
+        ending.blame(context, participant, "link", f"lost a link: {message}")
+    elif (peer := generation.participants[report.peer]).finished is not None:
+        ending.end_for_leaver(context, peer, participant, report.lane)
     else:
         # A peer that has died, frozen or raised also breaks its links, and that is the first cause.
-        peer.accusers.setdefault(seat.rank, (peer.member.beats, message))
+        peer.link_reports.setdefault(participant.rank, (peer.member.beats, message))
 
 
-def _judge_timeout(world: World, seat: Seat, report: Report, message: str) -> None:
-    generation = seat.generation
-    if ending.end_if_past_leaver(world, seat, report.lane, report.call):
+def _judge_timeout(
+    context: Context, participant: Participant, report: Report, message: str
+) -> None:
+    """Ends the generation for a collective that timed out, and names who held it up."""
+    generation = participant.generation
+    if ending.end_if_past_leaver(context, participant, report.lane, report.call):
         return
-    ranks = set(report.members or range(len(generation.seats)))
+    ranks = set(report.members or range(len(generation.participants)))
     late, on_device = stalls.holding_up(generation, report.lane, report.call, ranks)
-    late.discard(seat.rank)
+    late.discard(participant.rank)
     call = wording.call(report.lane, report.call)
     if late:
-        cause = f"{wording.seats(generation.seats, late)} did not reach {call}"
+        cause = f"{wording.ranks(generation, late)} did not reach {call}"
     elif on_device:
-        cause = f"{wording.seats(generation.seats, on_device)} waited for a device in {call}"
+        cause = f"{wording.ranks(generation, on_device)} waited for a device in {call}"
     else:
-        cause = f"every member had reached {call}{_quiet(world, generation, ranks)}"
+        cause = f"every member had reached {call}{_quiet(context, generation, ranks)}"
     culprit = barriers.latecomer(generation, late or on_device) if late or on_device else None
-    ending.end(world, generation, "timeout", culprit, f"{cause}; rank {seat.rank} {message}")
+    ending.end(
+        context, generation, "timeout", culprit, f"{cause}; rank {participant.rank} {message}"
+    )
 
 
-def _judge_message_timeout(world: World, seat: Seat, report: Report, message: str) -> None:
-    generation, awaited = seat.generation, set(report.awaited or ())
-    text = f"rank {seat.rank} {message}"
+def _judge_message_timeout(
+    context: Context, participant: Participant, report: Report, message: str
+) -> None:
+    """Ends the generation for a message call that timed out, and names whom it waited for."""
+    generation, awaited = participant.generation, set(report.awaited or ())
+    text = f"rank {participant.rank} {message}"
     if awaited:
-        text = f"{wording.seats(generation.seats, awaited)} did not make the matching call; {text}"
-    others = awaited - {seat.rank}
+        text = f"{wording.ranks(generation, awaited)} did not make the matching call; {text}"
+    others = awaited - {participant.rank}
     culprit = barriers.latecomer(generation, others) if others else None
-    ending.end(world, generation, "timeout", culprit, text)
+    ending.end(context, generation, "timeout", culprit, text)
 
 
-def _quiet(world: World, generation: Generation, ranks: set[int]) -> str:
-    """Points at members that may be frozen, although their `liveness` has not run out."""
-    cutoff = world.now - 4 * generation.beat
+def _quiet(context: Context, generation: Generation, ranks: set[int]) -> str:
+    """A clause that names members which may be frozen, though their `liveness` has not run out."""
+    cutoff = context.now - 4 * generation.beat
     quiet = [
-        seat.rank
-        for seat in generation.present()
-        if seat.rank in ranks and seat.member.heard < cutoff
+        participant.rank
+        for participant in generation.present()
+        if participant.rank in ranks and participant.member.heard < cutoff
     ]
-    return f", but {wording.seats(generation.seats, quiet)} went quiet" if quiet else ""
+    return f", but {wording.ranks(generation, quiet)} went quiet" if quiet else ""

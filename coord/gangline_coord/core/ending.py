@@ -1,163 +1,196 @@
-"""How a generation ends: by one verdict for all, or by every member leaving in good order."""
+"""How a generation ends: by one verdict for all, or by every member leaving in good order.
+
+Leaving is no failure by itself. The others may finish the leaver's last call, or go on in subgroups
+that it is not in. The generation ends as `left` only once some member needs the leaver.
+"""
 
 from functools import partial
 
 from ..protocol.messages import WORLD, Ended, Leave, Reason
-from . import admission, forming, mailboxes, wording
-from .model import Generation, Group, Record, Seat, process
-from .world import World
+from . import forming, mailboxes, wording
+from .context import Context
+from .model import EndedGeneration, Generation, Group, Participant, process_id
 
-# The member named for one of these is in good health, so it is awaited like any survivor.
-_STILL_SOUND = ("raised", "aborted", "resize")
+# A member that is blamed for one of these is still healthy, so it is awaited like any survivor.
+_STILL_HEALTHY = ("raised", "aborted", "resize")
 
 
 def end(
-    world: World,
+    context: Context,
     generation: Generation,
     reason: Reason,
-    culprit: Seat | None,
+    culprit: Participant | None,
     message: str,
     detail: str = "",
 ) -> None:
+    """Sends the verdict to every member that is present, and starts to wait for the survivors."""
     group = generation.group
     present = list(generation.present())
     verdict = Ended(generation.id, reason, culprit.rank if culprit else None, message, detail)
-    world.send([seat.member.id for seat in present], verdict)
-    _retire(world, generation, reason, culprit, message, detail)
-    group.benched = culprit.member if culprit and reason == "link" else None
+    context.send([participant.member.id for participant in present], verdict)
+    _retire(context, generation, reason, culprit, message, detail)
+    group.excluded = culprit.member if culprit and reason == "link" else None
     if generation.finished:
         _end_run(group)
     else:
-        group.awaited = {
-            seat.member: seat for seat in present if seat is not culprit or reason in _STILL_SOUND
-        }
-    forming.consider(world, group)
+        for participant in present:
+            if participant is not culprit or reason in _STILL_HEALTHY:
+                forming.await_survivor(context, participant)
+    forming.consider(context, group)
 
 
-def blame(world: World, seat: Seat, reason: Reason, predicate: str, detail: str = "") -> None:
-    end(world, seat.generation, reason, seat, f"{wording.who(seat)} {predicate}", detail)
+def blame(
+    context: Context, participant: Participant, reason: Reason, predicate: str, detail: str = ""
+) -> None:
+    """Ends the generation with a verdict that is the member's name followed by `predicate`."""
+    end(
+        context,
+        participant.generation,
+        reason,
+        participant,
+        f"{wording.who(participant)} {predicate}",
+        detail,
+    )
 
 
-def finish(world: World, generation: Generation) -> None:
+def finish(context: Context, generation: Generation) -> None:
     """Marks the job as done, so that nobody waits for a place in it."""
     generation.finished = generation.group.job_finished = True
-    forming.dismiss_spares(world, generation.group)
+    forming.dismiss_spares(context, generation.group)
 
 
-def leave(world: World, seat: Seat, message: Leave) -> None:
-    """Lets a member go. The others carry on until one of them needs it."""
-    generation = seat.generation
+def leave(context: Context, participant: Participant, message: Leave) -> None:
+    """Records that a member has left, and ends the generation if another already needs it."""
+    generation = participant.generation
     group = generation.group
-    seat.finished = {WORLD: 0} | message.finished
-    seat.final_flows = {
+    participant.finished = {WORLD: 0} | message.finished
+    participant.final_flows = {
         (mailbox, flow.peer): flow for mailbox, flows in message.flows.items() for flow in flows
     }
-    seat.lanes = {}
-    generation.leavers.append(seat)
-    group.departed.add(process(seat.task))
-    if len(generation.leavers) == len(generation.seats):
-        _close(world, generation)
+    participant.progress = {}
+    generation.leavers.append(participant)
+    group.departed.add(process_id(participant.info))
+    if len(generation.leavers) == len(generation.participants):
+        _close(context, generation)
         return
 
-    for lane, last_call in seat.finished.items():
-        earlier = generation.first_out.get(lane)
-        if earlier is None or last_call < _last_call(earlier, lane):
-            generation.first_out[lane] = seat
-        leader = generation.leaders.get(lane)
-        progress = leader.lanes.get(lane) if leader else None
-        if leader and progress and end_if_past_leaver(world, leader, lane, progress.position.call):
+    for comm, last_call in participant.finished.items():
+        earlier = generation.earliest_leaver.get(comm)
+        if earlier is None or last_call < _last_call(earlier, comm):
+            generation.earliest_leaver[comm] = participant
+        furthest = generation.furthest.get(comm)
+        progress = furthest.progress.get(comm) if furthest else None
+        if (
+            furthest
+            and progress
+            and end_if_past_leaver(context, furthest, comm, progress.position.call)
+        ):
             return
-    for lane, barrier in generation.barriers.items():
-        if seat.rank in barrier.missing or seat.rank in barrier.arrived:
-            end_for_leaver(world, seat, generation.seats[next(iter(barrier.arrived))], lane)
+    for comm, barrier in generation.barriers.items():
+        if participant.rank in barrier.missing or participant.rank in barrier.arrived:
+            end_for_leaver(
+                context, participant, generation.participants[next(iter(barrier.arrived))], comm
+            )
             return
-    for rank, mailbox in sorted(seat.correspondents):
-        other = generation.seats[rank]
-        progress = other.lanes.get(mailbox)
-        if progress and (need := mailboxes.need_of_leaver(other, progress, [seat.rank])):
-            end_for_leaver(world, need.leaver, other, mailbox, need.why)
+    for rank, mailbox in sorted(participant.correspondents):
+        other = generation.participants[rank]
+        progress = other.progress.get(mailbox)
+        if progress and (need := mailboxes.need_of_leaver(other, progress, [participant.rank])):
+            end_for_leaver(context, need.leaver, other, mailbox, need.why)
             return
-    if seat.accusers:
-        end_for_leaver(world, seat, generation.seats[next(iter(seat.accusers))], WORLD)
+    if participant.link_reports:
+        end_for_leaver(
+            context,
+            participant,
+            generation.participants[next(iter(participant.link_reports))],
+            WORLD,
+        )
 
 
-def end_if_past_leaver(world: World, seat: Seat, lane: int, call: int) -> bool:
-    """Ends the generation if `seat` is in a call that a member left without making."""
-    leaver = seat.generation.first_out.get(lane)
-    if leaver is None or call <= _last_call(leaver, lane):
+def end_if_past_leaver(context: Context, participant: Participant, comm: int, call: int) -> bool:
+    """Ends the generation if `participant` is in a call that a member left without making."""
+    leaver = participant.generation.earliest_leaver.get(comm)
+    if leaver is None or call <= _last_call(leaver, comm):
         return False
-    end_for_leaver(world, leaver, seat, lane)
+    end_for_leaver(context, leaver, participant, comm)
     return True
 
 
-def end_for_leaver(world: World, leaver: Seat, needy: Seat, lane: int, why: str = "") -> None:
-    if lane not in (leaver.finished or ()):
-        lane = WORLD
-    last_call = _last_call(leaver, lane)
-    when = f"after {wording.call(lane, last_call)}" if last_call else "before its first call"
-    predicate = f"left the group {when}, and rank {needy.rank} still needs it {why}"
-    blame(world, leaver, "left", predicate.rstrip())
+def end_for_leaver(
+    context: Context, leaver: Participant, waiter: Participant, comm: int, why: str = ""
+) -> None:
+    """Ends the generation as `left`, because `waiter` needs `leaver` in that communicator."""
+    if comm not in (leaver.finished or ()):
+        comm = WORLD
+    last_call = _last_call(leaver, comm)
+    when = f"after {wording.call(comm, last_call)}" if last_call else "before its first call"
+    predicate = f"left the group {when}, and rank {waiter.rank} still needs it {why}"
+    blame(context, leaver, "left", predicate.rstrip())
 
 
-def _last_call(leaver: Seat, lane: int) -> int:
+def _last_call(leaver: Participant, comm: int) -> int:
     assert leaver.finished is not None
-    return leaver.finished[lane]
+    return leaver.finished[comm]
 
 
-def _close(world: World, generation: Generation) -> None:
+def _close(context: Context, generation: Generation) -> None:
     group = generation.group
-    _retire(world, generation, "closed", None, "every member left in good order", "")
-    forming.dismiss_spares(world, group)
+    _retire(context, generation, "closed", None, "every member left in good order", "")
+    forming.dismiss_spares(context, group)
     _end_run(group)
-    forming.consider(world, group)
+    forming.consider(context, group)
 
 
 def _end_run(group: Group) -> None:
-    """Leaves nothing for the next generation to resume."""
+    """Forgets the job's generations, so that the next one starts a new run and resumes nothing."""
     job_finished = group.job_finished
-    admission.start_afresh(group, group.job)
+    group.reset(group.job)
     group.job_finished = job_finished
 
 
 def _retire(
-    world: World,
+    context: Context,
     generation: Generation,
     reason: str,
-    culprit: Seat | None,
+    culprit: Participant | None,
     message: str,
     detail: str,
 ) -> None:
+    """Takes a generation out of its group, stops its timers, and adds it to the history."""
     group = generation.group
     group.generation = None
     generation.live = False
-    world.cancel(generation.review_timer, generation.verdict_timer)
+    context.cancel(generation.review_timer, generation.verdict_timer)
     for barrier in generation.barriers.values():
-        world.cancel(barrier.deadline_timer, barrier.reminder_timer)
+        context.cancel(barrier.deadline_timer, barrier.reminder_timer)
     generation.barriers.clear()
-    world.at(world.now, partial(_dismantle, generation))  # once this event has no more use for it
-    for ticket in group.waiting.values():
-        if ticket.spare:
-            forming.start_deadline(world, group, ticket)
-    record = Record(
+    # The rule that ended the generation may still read it, so it is freed in the next tick.
+    context.at(context.now, partial(_dismantle, generation))
+    for joiner in group.joiners:
+        if joiner.spare:
+            forming.start_deadline(context, group, joiner)
+    record = EndedGeneration(
         generation=generation.number,
         job=group.job,
-        size=len(generation.seats),
+        size=len(generation.participants),
         epoch=generation.epoch,
         formed=generation.formed,
-        ended=world.now,
+        ended=context.now,
         reason=reason,
         rank=culprit.rank if culprit else None,
-        culprit=process(culprit.task) if culprit else None,
+        culprit=process_id(culprit.info) if culprit else None,
         message=message,
         detail=detail,
     )
     group.history.append(record)
-    world.note(reason, group.name, f"generation {generation.number} ended: {message}")
+    context.note(reason, group.name, f"generation {generation.number} ended: {message}")
 
 
 def _dismantle(generation: Generation) -> None:
-    """Breaks its reference cycles, since the server seldom runs the garbage collector."""
+    """Breaks a generation's reference cycles, since the server seldom collects garbage."""
     for leaver in generation.leavers:
-        leaver.member.seat = None
-    for seats in (generation.seats, generation.leavers, generation.leaders, generation.first_out):
-        seats.clear()
+        leaver.member.participant = None
+    generation.participants.clear()
+    generation.leavers.clear()
+    generation.furthest.clear()
+    generation.earliest_leaver.clear()

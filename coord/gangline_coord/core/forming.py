@@ -1,15 +1,17 @@
-"""Waiting for a place, and the decision to form a generation.
+"""The rendezvous: how joiners wait for a place, and when they become a generation.
 
 With no generation alive, the first rule that applies decides:
 
-    survivors of the last generation are on their way    wait for them
-    fewer than `min_size` are ready                      wait for more
-    a survivor is among those ready                      form now
-    members are coming back to a coordinator they lost   form when all are back, or after RETURN
-    `size` are ready, with no spare in another's place   form now
-    otherwise                                            form SETTLE after the last arrival
+    a survivor of the last generation is awaited        wait for it
+    fewer than `min_size` are ready                     wait for more
+    a survivor is among those ready                     form now
+    members are reconnecting to a lost coordinator      form when all are back, or else
+                                                        RECONNECT_TIME after the last arrival
+    `size` are ready, with no spare in another's place  form now
+    otherwise                                           form SETTLE_TIME after the last arrival
 
 A joiner's timeout ends a wait: with a generation if one is possible, or else with a refusal.
+`JoinState` in `model` lists the states that a joiner goes through.
 """
 
 import math
@@ -18,239 +20,275 @@ from functools import partial
 
 from ..protocol.messages import Finished, Formed, Message, Refused, StandBy, Waiting
 from . import ranks, wording
-from .model import REMINDER, Generation, Group, Member, Seat, Ticket
-from .world import World
+from .context import Context
+from .model import REMINDER_INTERVAL, Generation, Group, Joiner, JoinState, Participant
 
-SETTLE = 2.0
-RETURN = 5.0
-CONTACTS_UP_TO = 64  # members; sending every contact to everybody is quadratic
+SETTLE_TIME = 2.0  # seconds to wait for further joiners, once there are enough
+RECONNECT_TIME = 5.0  # seconds to wait for further members that have lost the coordinator
+CONTACTS_UP_TO = 64  # members whose contacts go in `Formed`; sending all to all is quadratic
 
 
 def forms_at(group: Group) -> float:
     """When the next generation forms, if nothing else happens."""
-    least = group.terms.least
-    if group.generation or group.awaited or least is None or len(group.ready) < least:
+    joiners, size, needed = group.joiners, group.settings.size, group.settings.needed
+    if group.generation or group.awaits_survivors or needed is None or joiners.ready < needed:
         return math.inf
-    if group.survivors:
+    if joiners.count(JoinState.SURVIVOR):
         return -math.inf
     if group.reconnecting:
-        all_back = len(group.returning) >= (group.last_size or group.terms.size or math.inf)
-        return -math.inf if all_back else group.last_arrival + RETURN
-    full = len(group.regulars or group.ready) >= (group.terms.size or math.inf)
-    return -math.inf if full else group.last_arrival + SETTLE
+        all_back = joiners.ready_with_rank >= (group.last_size or size or math.inf)
+        return -math.inf if all_back else group.last_arrival + RECONNECT_TIME
+    full = (joiners.ready_non_spares or joiners.ready) >= (size or math.inf)
+    return -math.inf if full else group.last_arrival + SETTLE_TIME
+
+
+def consider(context: Context, group: Group) -> None:
+    """Forms a generation if the time has come. Call it after any change to the joiners."""
+    context.cancel(group.settle_timer)
+    when = forms_at(group)
+    if when <= context.now:
+        _form(context, group)
+    elif when < math.inf:
+        group.settle_timer = context.at(when, partial(consider, context, group))
+
+
+# Changes to the queue.
+
+
+def await_survivor(context: Context, participant: Participant) -> None:
+    """Makes the next generation wait for a member of the one that has just ended."""
+    member = participant.member
+    assert member.join is not None
+    joiner = Joiner(member, JoinState.AWAITED, member.join, context.now, participant.rank)
+    participant.generation.group.joiners.add(joiner)
+
+
+def enqueue(context: Context, group: Group, joiner: Joiner) -> None:
+    """Adds a joiner whose Join has been accepted. If it was awaited, it becomes a survivor."""
+    awaited = group.joiners.get(joiner.member)
+    if awaited:
+        group.joiners.remove(awaited)
+    group.joiners.add(joiner)
+    if awaited:
+        group.joiners.move(joiner, JoinState.SURVIVOR)
+    start_deadline(context, group, joiner)
+    _remind_later(context, group, joiner)
+    _arrived(context, group)
+
+
+def fall_silent(group: Group, joiner: Joiner) -> None:
+    """Stops counting on a joiner that has sent no heartbeat for its `liveness`."""
+    if joiner.has_asked:
+        group.joiners.move(joiner, JoinState.SILENT)
+    else:
+        group.joiners.remove(joiner)
+
+
+def wake(context: Context, group: Group, joiner: Joiner) -> None:
+    """Counts on a silent joiner again, since it has been heard."""
+    group.joiners.move(joiner, JoinState.READY)
+    _arrived(context, group)
+
+
+def _arrived(context: Context, group: Group) -> None:
+    group.last_arrival = context.now
+    group.explanation = None
+    consider(context, group)
+
+
+def dequeue(context: Context, group: Group, joiner: Joiner, answer: Message | None = None) -> None:
+    group.joiners.remove(joiner)
+    context.cancel(joiner.deadline_timer, joiner.reminder_timer)
+    if answer:
+        context.send([joiner.member.id], answer)
+
+
+def refuse(context: Context, group: Group, joiner: Joiner, why: str) -> None:
+    context.note("refused", group.name, f"{wording.process(joiner.join.task)}: {why}")
+    dequeue(context, group, joiner, Refused(why))
+
+
+def stand_by(context: Context, joiner: Joiner) -> None:
+    """Tells a joiner, once, that its job is running without it.
+
+    The coordinator keeps nothing on disk. If it restarts, this joiner may be the only one left that
+    can tell it that the job had begun.
+    """
+    if not joiner.stood_by:
+        joiner.stood_by = True
+        context.send([joiner.member.id], StandBy())
+
+
+def dismiss_spares(context: Context, group: Group) -> None:
+    """Tells the joiners that waited while the job ran that it has ended."""
+    for joiner in group.joiners:
+        if joiner.stood_by:
+            dequeue(context, group, joiner, Finished())
+
+
+# A joiner's timers.
+
+
+def start_deadline(context: Context, group: Group, joiner: Joiner) -> None:
+    """Gives a joiner its whole timeout, counted from now."""
+    context.cancel(joiner.deadline_timer)
+    when = context.now + joiner.join.timeout
+    joiner.deadline_timer = context.at(when, partial(_time_out, context, group, joiner))
+
+
+def _time_out(context: Context, group: Group, joiner: Joiner) -> None:
+    if group.generation and joiner.spare:
+        return  # its deadline starts again when the generation ends
+    enough = not group.generation and group.joiners.ready >= (group.settings.needed or math.inf)
+    # Only survivors have the job's state, so others never form ahead of all of them.
+    may_form = group.joiners.count(JoinState.SURVIVOR) or not group.awaits_survivors
+    if enough and may_form and joiner.ready:
+        _form(context, group)
+        if not joiner.member.joiner or joiner.spare:
+            return
+    waited = wording.seconds(joiner.join.timeout)
+    why = f"no place in group {group.name!r} in {waited}: {_recent_explanation(context, group)}"
+    refuse(context, group, joiner, why)
+
+
+def _remind_later(context: Context, group: Group, joiner: Joiner) -> None:
+    def remind() -> None:
+        if not (group.generation and joiner.spare):
+            text = f"waiting to join group {group.name!r}: {_recent_explanation(context, group)}"
+            context.send([joiner.member.id], Waiting(text))
+        _remind_later(context, group, joiner)
+
+    joiner.reminder_timer = context.at(context.now + REMINDER_INTERVAL, remind)
+
+
+# Why a group has not formed.
 
 
 def explain(group: Group) -> str:
-    """Says who has come, and why that is not yet a generation."""
+    """Says who has joined, and why that is not yet a generation."""
     if group.generation:
         return f"generation {group.generation.number} is still running"
-    come = len(group.ready)
-    least = group.terms.least
-    clauses = [f"{come} of {least} members joined" if least else f"{come} joined"]
-    if come:
-        names = (wording.joiner(ticket.join.task) for ticket in group.ready.values())
-        clauses[0] += f" ({wording.listing(names, come)})"
-    if silent := len(group.waiting) - come:
+    ready = [joiner for joiner in group.joiners if joiner.ready]
+    needed = group.settings.needed
+    clauses = [f"{len(ready)} of {needed} members joined" if needed else f"{len(ready)} joined"]
+    if ready:
+        names = (wording.process(joiner.join.task) for joiner in ready)
+        clauses[0] += f" ({wording.listing(names, len(ready))})"
+    if silent := group.joiners.count(JoinState.SILENT):
         clauses.append(f"{silent} more joined and went silent")
-    if group.awaited:
-        late = wording.listing(map(wording.who, group.awaited.values()), len(group.awaited))
+    if awaited := group.joiners.count(JoinState.AWAITED):
+        places = (joiner.member.participant for joiner in group.joiners if not joiner.has_asked)
+        late = wording.listing(map(wording.who, filter(None, places)), awaited)
         clauses.append(f"{late} of the last generation did not rejoin yet")
-    elif least is None:
+    elif needed is None:
         clauses.append("nobody has set `size` or `min_size`")
-    elif come >= least:
+    elif len(ready) >= needed:
         clauses.append("it waits a moment for more")
     else:
-        clauses.append(f"missing: {_missing(group, least - come)}")
+        clauses.append(f"missing: {_missing(group, ready, needed)}")
     if group.last_refusal:
         clauses.append(f"one was turned away: {group.last_refusal}")
     return "; ".join(clauses)
 
 
-def _explain_lately(world: World, group: Group) -> str:
-    """Joiners that time out together share one account, made before the first of them went."""
-    if group.explanation is None or world.now - group.explanation[0] > 1:
-        group.explanation = world.now, explain(group)
+def _recent_explanation(context: Context, group: Group) -> str:
+    """Returns `explain`, as of at most a second ago.
+
+    Joiners that started together also time out together. Each should be told who had joined, and
+    not only who is left after the first of them were refused.
+    """
+    if group.explanation is None or context.now - group.explanation[0] > 1:
+        group.explanation = context.now, explain(group)
     return group.explanation[1]
 
 
-def _missing(group: Group, count: int) -> str:
-    size, claims = group.terms.size, group.terms.claims
-    if size is None or not claims or any(t.join.rank is None for t in group.ready.values()):
-        return f"{count} more"
-    free = (f"rank {rank}" for rank in range(size) if claims.get(rank) not in group.ready)
-    return wording.listing(free, size - len(group.ready))
+def _missing(group: Group, ready: list[Joiner], needed: int) -> str:
+    """Names the missing ranks if every joiner has asked for one, and otherwise counts them."""
+    size, claims = group.settings.size, group.settings.claims
+    if size is None or not claims or any(joiner.join.rank is None for joiner in ready):
+        return f"{needed - len(ready)} more"
+    members = {joiner.member for joiner in ready}
+    free = (f"rank {rank}" for rank in range(size) if claims.get(rank) not in members)
+    return wording.listing(free, size - len(ready))
 
 
-def enqueue(world: World, group: Group, ticket: Ticket) -> None:
-    member = ticket.member
-    member.ticket = group.waiting[member] = ticket
-    if group.awaited.pop(member, None):
-        group.survivors.add(member)
-    start_deadline(world, group, ticket)
-    ticket.reminder_timer = world.at(world.now + REMINDER, partial(_remind, world, group, ticket))
-    make_ready(world, group, ticket)
+# The new generation.
 
 
-def make_ready(world: World, group: Group, ticket: Ticket) -> None:
-    group.ready[ticket.member] = ticket
-    if not ticket.stand_in:
-        group.regulars.add(ticket.member)
-    if ticket.previous_rank is not None:
-        group.returning.add(ticket.member)
-    group.last_arrival = world.now
-    group.explanation = None
-    consider(world, group)
+def _choose(group: Group) -> list[Joiner]:
+    """The joiners that get a place: survivors, then other former members, and spares last."""
+
+    def priority(joiner: Joiner) -> tuple[bool, ...]:
+        survivor = joiner.state is JoinState.SURVIVOR
+        return not survivor, joiner.previous_rank is None, joiner.join.spare, joiner.only_spare
+
+    ready = [joiner for joiner in group.joiners if joiner.ready]
+    if group.spares >= (group.settings.needed or 1):
+        ready = [joiner for joiner in ready if joiner.member is not group.excluded]
+    return sorted(ready, key=priority)[: group.settings.size]
 
 
-def set_aside(group: Group, member: Member) -> None:
-    """Stops counting on a member."""
-    group.ready.pop(member, None)
-    group.awaited.pop(member, None)
-    group.regulars.discard(member)
-    group.returning.discard(member)
-    group.survivors.discard(member)
-
-
-def dequeue(world: World, group: Group, ticket: Ticket, answer: Message | None = None) -> None:
-    member = ticket.member
-    member.ticket = None
-    del group.waiting[member]
-    set_aside(group, member)
-    world.cancel(ticket.deadline_timer, ticket.reminder_timer)
-    if answer:
-        world.send([member.id], answer)
-
-
-def refuse(world: World, group: Group, ticket: Ticket, why: str) -> None:
-    world.note("refused", group.name, f"{wording.joiner(ticket.join.task)}: {why}")
-    dequeue(world, group, ticket, Refused(why))
-
-
-def stand_by(world: World, ticket: Ticket) -> None:
-    """The joiner is told, so that it can tell a restarted coordinator that the job had begun."""
-    if not ticket.stood_by:
-        ticket.stood_by = True
-        world.send([ticket.member.id], StandBy())
-
-
-def dismiss_spares(world: World, group: Group) -> None:
-    for ticket in list(group.waiting.values()):
-        if ticket.stood_by:
-            dequeue(world, group, ticket, Finished())
-
-
-def is_full(group: Group) -> str:
-    return (
-        f"group {group.name!r} is full, with {group.terms.size} members. "
-        "Set `spare` to wait for a place, or choose another `group` name"
-    )
-
-
-def start_deadline(world: World, group: Group, ticket: Ticket) -> None:
-    world.cancel(ticket.deadline_timer)
-    when = world.now + ticket.join.timeout
-    ticket.deadline_timer = world.at(when, partial(_time_out, world, group, ticket))
-
-
-def _time_out(world: World, group: Group, ticket: Ticket) -> None:
-    if group.generation and ticket.spare:
-        return
-    enough = not group.generation and len(group.ready) >= (group.terms.least or math.inf)
-    if enough and (group.survivors or not group.awaited) and ticket.member in group.ready:
-        _form(world, group)
-        if not ticket.member.ticket or ticket.spare:
-            return
-    waited = wording.seconds(ticket.join.timeout)
-    why = f"no place in group {group.name!r} in {waited}: {_explain_lately(world, group)}"
-    refuse(world, group, ticket, why)
-
-
-def _remind(world: World, group: Group, ticket: Ticket) -> None:
-    if not (group.generation and ticket.spare):
-        text = f"waiting to join group {group.name!r}: {_explain_lately(world, group)}"
-        world.send([ticket.member.id], Waiting(text))
-    ticket.reminder_timer = world.at(world.now + REMINDER, partial(_remind, world, group, ticket))
-
-
-def consider(world: World, group: Group) -> None:
-    """Forms a generation if the time has come. Call it after any change to who waits."""
-    world.cancel(group.settle_timer)
-    when = forms_at(group)
-    if when <= world.now:
-        _form(world, group)
-    elif when < math.inf:
-        group.settle_timer = world.at(when, partial(consider, world, group))
-
-
-def _choose(group: Group) -> list[Ticket]:
-    def priority(ticket: Ticket) -> tuple[bool, ...]:
-        newcomer = ticket.member not in group.survivors
-        return newcomer, ticket.previous_rank is None, ticket.join.spare, ticket.stand_in
-
-    tickets = list(group.ready.values())
-    if group.candidates >= (group.terms.least or 1):
-        tickets = [ticket for ticket in tickets if ticket.member is not group.benched]
-    return sorted(tickets, key=priority)[: group.terms.size]
-
-
-def _form(world: World, group: Group) -> None:
-    tickets = ranks.assign(_choose(group), group.terms.size, group.last_size)
-    size = len(tickets)
-    resumed = group.last_size is not None or bool(group.returning)
-    resumed |= any(ticket.join.stood_by for ticket in group.waiting.values())
+def _form(context: Context, group: Group) -> None:
+    group.joiners.remove_awaited()
+    chosen = ranks.assign(_choose(group), group.settings.size, group.last_size)
+    size = len(chosen)
+    resumed = group.last_size is not None or group.joiners.ready_with_rank > 0
+    resumed |= any(joiner.join.stood_by for joiner in group.joiners)
     generation = Generation(
         group,
-        id=world.random.randrange(1, 2**63),
-        number=max(group.next_number, *(ticket.least_number for ticket in tickets)),
-        formed=world.now,
-        beat=min(max(0.2, size / 1000), max(t.member.liveness for t in tickets) / 4),
-        tasks=[ticket.join.task for ticket in tickets],
+        id=context.random.randrange(1, 2**63),
+        number=max(group.next_number, *(joiner.min_generation for joiner in chosen)),
+        formed=context.now,
+        # The interval grows with the group, to keep it near 1,000 heartbeats a second.
+        beat=min(max(0.2, size / 1000), max(joiner.member.liveness for joiner in chosen) / 4),
+        infos=[joiner.join.task for joiner in chosen],
     )
-    for rank, ticket in enumerate(tickets):
-        dequeue(world, group, ticket)
-        newcomer = ticket.previous_rank is None
-        ticket.member.seat = Seat(generation, rank, ticket.member, ticket.join.task, newcomer)
-        generation.seats.append(ticket.member.seat)
+    for rank, joiner in enumerate(chosen):
+        dequeue(context, group, joiner)
+        member, newcomer = joiner.member, joiner.previous_rank is None
+        member.participant = Participant(generation, rank, member, joiner.join.task, newcomer)
+        generation.participants.append(member.participant)
 
-    world.cancel(group.settle_timer)
+    context.cancel(group.settle_timer)
     group.generation = generation
     group.next_number = generation.number + 1
     group.last_size = size
     group.reconnecting = False
     group.last_refusal = group.explanation = None
-    for leftovers in (group.awaited, group.returning, group.survivors, group.departed):
-        leftovers.clear()
-    for ticket in list(group.waiting.values()):
-        ticket.previous_rank = None
-        if size == group.terms.size and not ticket.spare:
-            refuse(world, group, ticket, is_full(group))
+    group.departed.clear()
+    group.joiners.forget_previous_ranks()
+    for joiner in group.joiners:  # those that got no place
+        if joiner.state is JoinState.SURVIVOR:
+            group.joiners.move(joiner, JoinState.READY)
+        if size == group.settings.size and not joiner.spare:
+            refuse(context, group, joiner, wording.is_full(group))
         else:
-            stand_by(world, ticket)
-    _announce(world, generation, resumed)
+            stand_by(context, joiner)
+    _announce(context, generation, resumed)
 
 
-def _announce(world: World, generation: Generation, resumed: bool) -> None:
-    seats = generation.seats
-    secret = world.random.randbytes(16)
-    contacts = [seat.task.contact for seat in seats] if len(seats) <= CONTACTS_UP_TO else None
-    local_sizes = Counter(seat.task.host for seat in seats)
+def _announce(context: Context, generation: Generation, resumed: bool) -> None:
+    infos = generation.infos
+    secret = context.random.randbytes(16)
+    contacts = [info.contact for info in infos] if len(infos) <= CONTACTS_UP_TO else None
+    local_sizes = Counter(info.host for info in infos)
     local_ranks = Counter[str]()
-    for seat in seats:
-        host = seat.task.host
+    for participant in generation.participants:
+        host = participant.info.host
         formed = Formed(
             generation_id=generation.id,
             generation=generation.number,
             secret=secret,
-            rank=seat.rank,
-            size=len(seats),
+            rank=participant.rank,
+            size=len(infos),
             local_rank=local_ranks[host],
             local_size=local_sizes[host],
-            spares=generation.group.candidates,
-            beat=min(generation.beat, seat.member.liveness / 4),
+            spares=generation.group.spares,
+            beat=min(generation.beat, participant.member.liveness / 4),
             resumed=resumed,
             contacts=contacts,
         )
-        world.send([seat.member.id], formed)
+        context.send([participant.member.id], formed)
         local_ranks[host] += 1
-    text = f"generation {generation.number}, size {len(seats)}"
-    world.note("formed", generation.group.name, text)
+    text = f"generation {generation.number}, size {len(infos)}"
+    context.note("formed", generation.group.name, text)

@@ -19,33 +19,37 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..protocol.messages import WANTS_ANY, WANTS_BYTES, WANTS_ROOM, Flow
-from .model import Progress, Seat
+from .model import Participant, Progress
 
 _HANDSHAKE = 1  # bytes that a link counts in each direction before its first message
 
 
 class Need(NamedTuple):
-    leaver: Seat
+    leaver: Participant
     why: str  # completes "rank 1 still needs it"
 
 
-def need_of_leaver(seat: Seat, progress: Progress, peers: Iterable[int]) -> Need | None:
+def need_of_leaver(
+    participant: Participant, progress: Progress, peers: Iterable[int]
+) -> Need | None:
     """Looks among `peers` for a member that has left and that this mailbox cannot do without."""
-    seats, position = seat.generation.seats, progress.position
-    stalled = seat.member.heard - progress.moved >= seat.member.liveness
+    participants, position = participant.generation.participants, progress.position
+    stalled = participant.member.heard - progress.moved >= participant.member.liveness
 
     def final(flow: Flow) -> Flow:
         """The leaver's end of a flow."""
-        return seats[flow.peer].final_flows.get((position.lane, seat.rank)) or Flow(0, 0, 0, 0)
+        return participants[flow.peer].final_flows.get((position.lane, participant.rank)) or Flow(
+            0, 0, 0, 0
+        )
 
     def exhausted(flow: Flow) -> bool:
-        left = seats[flow.peer].finished is not None
+        left = participants[flow.peer].finished is not None
         return left and (stalled or not _exceeds(final(flow).sent, flow.received))
 
     waiting = f"in {position.signature}"
     any_source = None
     for peer in peers:
-        flow, leaver = progress.flows.get(peer), seats[peer]
+        flow, leaver = progress.flows.get(peer), participants[peer]
         if flow is None or leaver.finished is None:
             continue
         wants = flow.wants if position.state == "running" else 0
@@ -62,9 +66,13 @@ def need_of_leaver(seat: Seat, progress: Progress, peers: Iterable[int]) -> Need
     return None
 
 
-def awaited(seat: Seat, progress: Progress) -> list[int]:
+def awaited(participant: Participant, progress: Progress) -> list[int]:
     """The peers that a mailbox waits for, without those that have left."""
-    return [peer for peer in progress.wanted if seat.generation.seats[peer].finished is None]
+    return [
+        peer
+        for peer in progress.wanted
+        if participant.generation.participants[peer].finished is None
+    ]
 
 
 def _exceeds(count: int, other: int) -> bool:

@@ -1,91 +1,217 @@
 """The coordinator's state. The other modules of `core` are the rules that change it.
 
-A *member* is one pair of connections. It holds a *ticket* while it waits for a place, and a *seat*
-in each generation that it is part of.
+    Member        one connected process, for as long as its connections last
+    Joiner        a member's claim to a place in its group's next generation
+    Participant   a member's place in one generation: its rank, and how far its calls have come
+    Generation    one fixed membership, with ranks from 0
+    Group         a name, with the live generation (if any) and the joiners for the next
+
+A communicator is known only by its id, which is called `comm` here and `lane` on the wire.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
-from ..protocol.messages import Arrive, Contacts, Flow, Join, Position, Roster, Task
-from .world import NO_TIMER, Timer
+from ..protocol.messages import Arrive, Contacts, Flow, Join, MemberInfo, Position, Roster
+from .context import NO_TIMER, Timer
 
 HISTORY = 20  # ended generations that a group remembers
-REMINDER = 60.0  # seconds between messages that say whom a wait is for
+REMINDER_INTERVAL = 60.0  # seconds between messages that tell a waiting member who is missing
 
-Process = tuple[str, int]  # host and pid
+ProcessId = tuple[str, int]  # host and pid
+
+
+def process_id(info: MemberInfo) -> ProcessId:
+    return info.host, info.pid
 
 
 @dataclass(slots=True, eq=False)
 class Member:
+    """One process that is connected to the coordinator."""
+
     id: int
     liveness: float
-    heard: float
-    silent: bool = False
-    beats: int = 0
+    heard: float  # the time of its last heartbeat or Join
+    silent: bool = False  # it has not been heard for `liveness`
+    beats: int = 0  # how many heartbeats it has sent
     group: Group | None = None
     join: Join | None = None  # the last that was accepted
-    ticket: Ticket | None = None
-    seat: Seat | None = None  # the last, kept after its generation ends
+    participant: Participant | None = None  # in its last generation, which may have ended
     gpus: dict[str, float] = field(default_factory=dict)
     silence_timer: Timer = NO_TIMER
     drop_timer: Timer = NO_TIMER
 
     @property
-    def live_seat(self) -> Seat | None:
-        return self.seat if self.seat and self.seat.generation.live else None
+    def live_participant(self) -> Participant | None:
+        participant = self.participant
+        return participant if participant and participant.generation.live else None
+
+    @property
+    def joiner(self) -> Joiner | None:
+        return self.group.joiners.get(self) if self.group else None
+
+
+class JoinState(Enum):
+    """Where a joiner stands.
+
+        from                to         when
+        (no joiner)         AWAITED    its generation ends, and it is fit to go on
+        (no joiner)         READY      its Join is accepted
+        AWAITED             SURVIVOR   its Join is accepted
+        READY, SURVIVOR     SILENT     it has not been heard for `liveness`
+        SILENT              READY      it is heard again
+        SURVIVOR            READY      a generation forms without it
+
+    A joiner is removed when it gets a place, when its Join is answered with `Refused` or
+    `Finished`, or when it disconnects. An AWAITED one is also removed when it goes silent, when a
+    generation forms without it, or when another job takes the group's name.
+    """
+
+    AWAITED = auto()  # has not asked to rejoin yet; the next generation waits for it
+    SURVIVOR = auto()  # was awaited and has asked; it gets a place ahead of all others
+    READY = auto()  # has asked, and can be given a place
+    SILENT = auto()  # has asked, but may be frozen, so it is passed over
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class Joiner:
+    """A member that is to be in the next generation. Only `JoinQueue` changes its state."""
+
     member: Member
-    join: Join
+    state: JoinState
+    join: Join  # while it is AWAITED, the one with which it entered the last generation
     since: float
-    spare: bool  # has no deadline while a generation lives
-    least_number: int  # of the generation that it may enter
     previous_rank: int | None  # in the generation that has just ended
-    stood_by: bool = False  # has waited beside a live generation of its job
+    spare: bool = False  # it may wait, with no deadline, while a generation lives
+    min_generation: int = 0  # the lowest number of a generation that it may enter
+    stood_by: bool = False  # its job has run without it, and it has been sent `StandBy`
     deadline_timer: Timer = NO_TIMER
     reminder_timer: Timer = NO_TIMER
 
     @property
-    def stand_in(self) -> bool:
+    def has_asked(self) -> bool:
+        """Whether it has sent a Join that is still to be answered."""
+        return self.state is not JoinState.AWAITED
+
+    @property
+    def ready(self) -> bool:
+        return self.state is JoinState.READY or self.state is JoinState.SURVIVOR
+
+    @property
+    def only_spare(self) -> bool:
+        """Whether it is a spare with no rank of its own, which should not displace a member."""
         return self.join.spare and self.join.rank is None
+
+
+class JoinQueue:
+    """A group's joiners, in the order in which they last became ready.
+
+    Every event asks whether a generation can form, and a group may have thousands of joiners. The
+    queue therefore keeps the counts that answer this, and updates them with each change.
+    """
+
+    def __init__(self) -> None:
+        self._joiners: dict[Member, Joiner] = {}
+        self._by_state = Counter[JoinState]()
+        self.ready = 0  # joiners that can be given a place now
+        self.ready_with_rank = 0  # those of them that have a previous rank
+        self.ready_non_spares = 0  # those of them that are not `only_spare`
+
+    def __len__(self) -> int:
+        return len(self._joiners)
+
+    def __iter__(self) -> Iterator[Joiner]:
+        """Iterates over a copy, so that the loop may change the queue."""
+        return iter(list(self._joiners.values()))
+
+    def get(self, member: Member) -> Joiner | None:
+        return self._joiners.get(member)
+
+    def count(self, state: JoinState) -> int:
+        return self._by_state[state]
+
+    @property
+    def asking(self) -> int:
+        """How many have sent a Join that is still to be answered."""
+        return len(self) - self.count(JoinState.AWAITED)
+
+    def add(self, joiner: Joiner) -> None:
+        assert joiner.member not in self._joiners
+        self._joiners[joiner.member] = joiner
+        self._tally(joiner, 1)
+
+    def remove(self, joiner: Joiner) -> None:
+        del self._joiners[joiner.member]
+        self._tally(joiner, -1)
+
+    def move(self, joiner: Joiner, state: JoinState) -> None:
+        """Changes a joiner's state. One that becomes ready goes to the back of the queue."""
+        was_ready = joiner.ready
+        self._tally(joiner, -1)
+        joiner.state = state
+        self._tally(joiner, 1)
+        if joiner.ready and not was_ready:
+            self._joiners[joiner.member] = self._joiners.pop(joiner.member)
+
+    def remove_awaited(self) -> None:
+        for joiner in self:
+            if joiner.state is JoinState.AWAITED:
+                self.remove(joiner)
+
+    def forget_previous_ranks(self) -> None:
+        for joiner in self:
+            joiner.previous_rank = None
+        self.ready_with_rank = 0
+
+    def _tally(self, joiner: Joiner, change: int) -> None:
+        self._by_state[joiner.state] += change
+        if joiner.ready:
+            self.ready += change
+            self.ready_with_rank += change * (joiner.previous_rank is not None)
+            self.ready_non_spares += change * (not joiner.only_spare)
 
 
 @dataclass(slots=True)
 class Progress:
-    """A member's last word on one lane."""
+    """What a member's last heartbeat said about one communicator, and since when it holds."""
 
     position: Position
     flows: dict[int, Flow]  # by peer
     moved: float  # when the call, its state or its byte counts last changed
-    starved: dict[int, float]  # by peer: since when its bytes have been wanted and on their way
+    starved: dict[int, float]  # by peer: since when it has waited for bytes that the peer has sent
 
     @property
     def wanted(self) -> list[int]:
+        """The peers that the running call waits for."""
         if self.position.state != "running":
             return []
         return [flow.peer for flow in self.position.flows if flow.wants]
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class Participant:
+    """A member's place in one generation."""
+
     generation: Generation
     rank: int
     member: Member
-    task: Task
+    info: MemberInfo
     newcomer: bool  # it was not in the generation before
-    lanes: dict[int, Progress] = field(default_factory=dict)
-    finished: dict[int, int] | None = None  # once it has left: its last call in each lane
-    final_flows: dict[tuple[int, int], Flow] = field(default_factory=dict)  # by mailbox and peer
+    progress: dict[int, Progress] = field(default_factory=dict)  # by communicator
+    reminded: float = 0.0  # when it was last told who is missing from a long wait
+
+    # Peers that have reported a broken link to it. By rank: its `beats` then, and the error.
+    link_reports: dict[int, tuple[int, str]] = field(default_factory=dict)
     # The rank and mailbox of each position that has had a flow to it, to check when it leaves.
     correspondents: set[tuple[int, int]] = field(default_factory=set)
-    accusers: dict[int, tuple[int, str]] = field(default_factory=dict)  # rank: (beats then, error)
-    reminded: float = 0.0
+
+    # From its `Leave`. `finished` is None for as long as it is present.
+    finished: dict[int, int] | None = None  # by communicator: its last call
+    final_flows: dict[tuple[int, int], Flow] = field(default_factory=dict)  # by mailbox and peer
 
 
 @dataclass(slots=True, eq=False)
@@ -98,54 +224,61 @@ class Barrier:
     arrived: dict[int, float] = field(default_factory=dict)  # rank: when, in order of arrival
     values: dict[int, bytes] = field(default_factory=dict)
     value_bytes: int = 0
-    deadline: float = float("inf")
+    deadline: float = float("inf")  # the earliest of those that have arrived
     deadline_timer: Timer = NO_TIMER
     reminder_timer: Timer = NO_TIMER
 
 
 @dataclass(slots=True, eq=False)
 class Generation:
+    """One fixed membership of a group."""
+
     group: Group
     id: int
     number: int
     formed: float
-    beat: float
-    tasks: list[Task]  # by rank; unlike the seats, they are kept after it ends
-    seats: list[Seat] = field(default_factory=list)
+    beat: float  # seconds between the heartbeats of a member that is in a call
+    infos: list[MemberInfo]  # by rank; unlike the participants, they are kept after it ends
+    participants: list[Participant] = field(default_factory=list)  # by rank
+    leavers: list[Participant] = field(default_factory=list)
     live: bool = True
-    finished: bool = False  # has passed the job's final barrier
-    epoch: int = 0
-    barriers: dict[int, Barrier] = field(default_factory=dict)  # by lane
-    leaders: dict[int, Seat] = field(default_factory=dict)  # by lane: in the latest collective
-    leavers: list[Seat] = field(default_factory=list)
-    first_out: dict[int, Seat] = field(default_factory=dict)  # by lane: left after fewest calls
-    roster: Roster | None = None
+    finished: bool = False  # it has passed the job's final barrier
+    epoch: int = 0  # how many barriers of the whole group it has passed
+
+    # By communicator. The last two let a heartbeat be checked against one member, not against all.
+    barriers: dict[int, Barrier] = field(default_factory=dict)
+    furthest: dict[int, Participant] = field(default_factory=dict)  # is in the latest collective
+    earliest_leaver: dict[int, Participant] = field(default_factory=dict)  # made the fewest calls
+
+    roster: Roster | None = None  # this and `contacts` are made when a member first fetches them
     contacts: Contacts | None = None
     review_timer: Timer = NO_TIMER
     verdict_timer: Timer = NO_TIMER
 
-    def present(self) -> Iterator[Seat]:
-        return (seat for seat in self.seats if seat.finished is None)
+    def present(self) -> Iterator[Participant]:
+        """The participants that have not left."""
+        return (each for each in self.participants if each.finished is None)
 
 
 @dataclass(slots=True)
-class Terms:
-    """What a group's members have said so far, and each joiner must fit."""
+class GroupSettings:
+    """What a group's members have asked for so far. Each further joiner must agree with it."""
 
     size: int | None = None
     min_size: int | None = None
-    kernels: set[str] = field(default_factory=set)
-    loopback: bool = False  # somebody can be reached only from its own machine
+    kernels: set[str] = field(default_factory=set)  # of up to two of its machines
+    loopback: bool = False  # some member can be reached only from its own machine
     claims: dict[int, Member] = field(default_factory=dict)  # by rank; the member may have gone
 
     @property
-    def least(self) -> int | None:
+    def needed(self) -> int | None:
+        """The fewest members with which a generation can form."""
         return self.min_size or self.size
 
 
 @dataclass(slots=True, frozen=True)
-class Record:
-    """An ended generation."""
+class EndedGeneration:
+    """What the status shows of a generation that has ended."""
 
     generation: int
     job: str | None
@@ -155,48 +288,57 @@ class Record:
     ended: float
     reason: str
     rank: int | None
-    culprit: Process | None
+    culprit: ProcessId | None
     message: str
     detail: str
 
 
 @dataclass(slots=True, eq=False)
 class Group:
+    """A name under which one job at a time forms its generations."""
+
     name: str
     job: str | None = None
-    terms: Terms = field(default_factory=Terms)
-    generation: Generation | None = None  # the live one
+    settings: GroupSettings = field(default_factory=GroupSettings)
     data_version: int = 0  # of its members; means nothing while the group is idle
-    next_number: int = 0
-    last_size: int | None = None  # of this job's last generation
+    generation: Generation | None = None  # the live one
+    next_number: int = 0  # the lowest that the next generation may have
 
-    waiting: dict[Member, Ticket] = field(default_factory=dict)
-    ready: dict[Member, Ticket] = field(default_factory=dict)  # waiting, and not silent
-    regulars: set[Member] = field(default_factory=set)  # ready, and no mere stand-in
-    returning: set[Member] = field(default_factory=set)  # ready, with a previous rank
-    survivors: set[Member] = field(default_factory=set)  # ready, and had been awaited
-    awaited: dict[Member, Seat] = field(default_factory=dict)  # survivors on their way
-    benched: Member | None = None  # blamed for the link that ended the last generation
-    last_arrival: float = 0.0
+    joiners: JoinQueue = field(default_factory=JoinQueue)
+    last_arrival: float = 0.0  # when a joiner last became ready
     reconnecting: bool = False  # its members lost the coordinator, which cannot tell who is left
     settle_timer: Timer = NO_TIMER
 
+    # How the last generation ended.
+    last_size: int | None = None  # None if this job has had no generation
+    excluded: Member | None = None  # blamed for a link; left out of the next one if enough remain
+    departed: set[ProcessId] = field(default_factory=set)  # left it in good order
     job_finished: bool = False
-    departed: set[Process] = field(default_factory=set)  # left the last generation in good order
+
+    # For messages and the status.
     last_refusal: str | None = None
-    explanation: tuple[float, str] | None = None  # why it has not formed, and when that was so
-    history: deque[Record] = field(default_factory=lambda: deque(maxlen=HISTORY))
+    explanation: tuple[float, str] | None = None  # when it was worked out why it has not formed
+    history: deque[EndedGeneration] = field(default_factory=lambda: deque(maxlen=HISTORY))
     forget_timer: Timer = NO_TIMER
 
     @property
     def idle(self) -> bool:
-        return not (self.generation or self.waiting or self.awaited)
+        return not (self.generation or self.joiners)
 
     @property
-    def candidates(self) -> int:
-        """How many are ready to be seated, without the one that is kept out."""
-        return len(self.ready) - (self.benched in self.ready)
+    def awaits_survivors(self) -> bool:
+        return self.joiners.count(JoinState.AWAITED) > 0
 
+    @property
+    def spares(self) -> int:
+        """How many joiners are ready for a place, not counting the excluded member."""
+        excluded = self.joiners.get(self.excluded) if self.excluded else None
+        return self.joiners.ready - (excluded is not None and excluded.ready)
 
-def process(task: Task) -> Process:
-    return task.host, task.pid
+    def reset(self, job: str | None) -> None:
+        """Forgets earlier generations, so that the next is the first of `job`."""
+        self.job = job
+        self.job_finished = self.reconnecting = False
+        self.next_number = 0
+        self.last_size = self.excluded = self.last_refusal = None
+        self.joiners.remove_awaited()

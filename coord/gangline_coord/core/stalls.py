@@ -1,14 +1,21 @@
 """Long waits: who holds them up, and whether they form a cycle that can never end.
 
-While any call runs, the generation is reviewed once per beat. Each member beats about as often, so
-the work per beat stays the same at any size.
+While any call runs, the generation is reviewed once in each heartbeat interval. A review visits
+every member, and every member sends a heartbeat about as often, so the work for each heartbeat is
+the same in a group of any size.
 
-A call is *stuck* when it has not moved for `liveness` and all the peers that it wants are stuck; a
-barrier, when any missing member is. A peer is stuck if its call in that lane is, or if it has none
-there and its only thread is in a stuck call elsewhere. A late member is therefore never stuck.
+A review looks for a deadlock in a graph of what waits for what:
 
-A mailbox depends on the threads of its peers, and never on their mailboxes: a peer may have an
-asynchronous receive pending while its thread computes, and then goes on to send.
+    this         is stuck when
+    a call       it has not moved for `liveness`, no bytes are on their way to it, and all the
+                 peers that it waits for are stuck
+    a barrier    any member that is missing from it is stuck
+    a thread     it is its member's only calling thread, and is blocked in a stuck call
+
+A peer in a collective or barrier stands for its call in that communicator, or for its thread if it
+is in no call there. A peer of a mailbox always stands for its thread: it may have an asynchronous
+receive pending while the thread computes, and then go on to send. A member that is merely late is
+in no call, so it is never stuck, and neither is anything that it could still release.
 """
 
 from collections import defaultdict
@@ -18,28 +25,29 @@ from typing import Literal
 
 from ..protocol.messages import WANTS_ANY, WORLD, Waiting
 from . import ending, mailboxes, wording
-from .model import REMINDER, Generation, Progress, Seat
-from .world import NO_TIMER, World
+from .context import NO_TIMER, Context
+from .model import REMINDER_INTERVAL, Generation, Participant, Progress
 
-# ("call", rank, lane), ("thread", rank, 0) or ("barrier", 0, lane)
+# A node of that graph: ("call", rank, comm), ("thread", rank, 0) or ("barrier", 0, comm)
 Node = tuple[Literal["call", "thread", "barrier"], int, int]
 
 
-def watch(world: World, generation: Generation) -> None:
+def watch(context: Context, generation: Generation) -> None:
+    """Schedules a review of the generation, unless one is scheduled already."""
     if generation.review_timer == NO_TIMER:
-        review = partial(_review, world, generation)
-        generation.review_timer = world.at(world.now + generation.beat, review)
+        review = partial(_review, context, generation)
+        generation.review_timer = context.at(context.now + generation.beat, review)
 
 
 def holding_up(
-    generation: Generation, lane: int, call: int, ranks: Iterable[int]
+    generation: Generation, comm: int, call: int, ranks: Iterable[int]
 ) -> tuple[set[int], set[int]]:
     """Of `ranks`, those that have not entered a call, and those that wait in it for a device."""
     late, on_device = set(), set()
     for rank in ranks:
-        seat = generation.seats[rank]
-        progress = seat.lanes.get(lane)
-        reached = progress.position.call if progress else (seat.finished or {}).get(lane, 0)
+        participant = generation.participants[rank]
+        progress = participant.progress.get(comm)
+        reached = progress.position.call if progress else (participant.finished or {}).get(comm, 0)
         if reached < call:
             late.add(rank)
         elif progress and progress.position.state == "device":
@@ -47,77 +55,85 @@ def holding_up(
     return late, on_device
 
 
-def collectives(generation: Generation) -> dict[tuple[int, int], tuple[list[Seat], set[int]]]:
-    """For each running collective, by lane and call: who is in it, and whom they wait for."""
+def collectives(
+    generation: Generation,
+) -> dict[tuple[int, int], tuple[list[Participant], set[int]]]:
+    """For each running collective, by communicator and call: who is in it, and who holds it up."""
     inside = defaultdict(list)
-    known: dict[int, set[int]] = defaultdict(set)  # a lane's members, as far as beats tell
-    for seat in generation.present():
-        for lane, progress in seat.lanes.items():
+    known: dict[int, set[int]] = defaultdict(set)  # members, as far as heartbeats show them
+    for participant in generation.present():
+        for comm, progress in participant.progress.items():
             if progress.position.messages:
                 continue
-            known[lane].update([seat.rank], progress.wanted)
+            known[comm].update([participant.rank], progress.wanted)
             if progress.position.digest and progress.position.state != "done":
-                inside[lane, progress.position.call].append(seat)
-    known[WORLD] = set(range(len(generation.seats)))
+                inside[comm, progress.position.call].append(participant)
+    known[WORLD] = set(range(len(generation.participants)))
     return {
-        (lane, call): (seats, set.union(*holding_up(generation, lane, call, known[lane])))
-        for (lane, call), seats in inside.items()
+        (comm, call): (participants, set.union(*holding_up(generation, comm, call, known[comm])))
+        for (comm, call), participants in inside.items()
     }
 
 
-def message_waits(generation: Generation) -> Iterator[tuple[Seat, Progress]]:
+def message_waits(generation: Generation) -> Iterator[tuple[Participant, Progress]]:
     """Each mailbox with a running call. Unlike a collective, it is a wait of one member alone."""
-    for seat in generation.present():
-        for progress in seat.lanes.values():
+    for participant in generation.present():
+        for progress in participant.progress.values():
             if progress.position.messages and progress.position.state == "running":
-                yield seat, progress
+                yield participant, progress
 
 
-def _review(world: World, generation: Generation) -> None:
+def _review(context: Context, generation: Generation) -> None:
     generation.review_timer = NO_TIMER  # the next beat of a running call sets it again
-    if cycle := _find_cycle(world, generation):
-        waits = (_describe(generation, rank, lane) for rank, lane in cycle)
+    if cycle := _find_cycle(context, generation):
+        waits = (_describe(generation, rank, comm) for rank, comm in cycle)
         message = (
             f"members wait for each other in a cycle: {wording.listing(waits, len(cycle))}. "
             "Every member must make its calls in an order that the others can follow"
         )
-        ending.end(world, generation, "mismatch", None, message)
+        ending.end(context, generation, "mismatch", None, message)
     else:
-        _remind(world, generation)
+        _remind(context, generation)
 
 
-def _remind(world: World, generation: Generation) -> None:
+def _remind(context: Context, generation: Generation) -> None:
+    """Tells each member that has been in a call for a minute whom it waits for."""
     due = {
-        (seat, lane)
-        for seat in generation.present()
-        for lane, progress in seat.lanes.items()
+        (participant, comm)
+        for participant in generation.present()
+        for comm, progress in participant.progress.items()
         if progress.position.digest and progress.position.state != "done"
-        if min(progress.position.elapsed_ms / 1000, world.now - seat.reminded) >= REMINDER
+        if min(progress.position.elapsed_ms / 1000, context.now - participant.reminded)
+        >= REMINDER_INTERVAL
     }
     if not due:
         return
 
-    def remind(seat: Seat, lane: int, cause: str) -> None:
-        if (seat, lane) in due:
-            seat.reminded = world.now
-            position = seat.lanes[lane].position
+    def remind(participant: Participant, comm: int, cause: str) -> None:
+        if (participant, comm) in due:
+            participant.reminded = context.now
+            position = participant.progress[comm].position
             waited = wording.seconds(position.elapsed_ms // 1000)
             text = f"{position.signature} has waited {waited} for {cause}"
-            world.send([seat.member.id], Waiting(text))
+            context.send([participant.member.id], Waiting(text))
 
-    for (lane, _), (seats, late) in collectives(generation).items():
-        cause = wording.seats(generation.seats, late) if late else "data, with every member in it"
-        for seat in seats:
-            remind(seat, lane, cause)
-    for seat, progress in message_waits(generation):
-        peers = mailboxes.awaited(seat, progress)
-        cause = wording.seats(generation.seats, peers) if peers else "data"
-        remind(seat, progress.position.lane, cause)
+    for (comm, _), (participants, late) in collectives(generation).items():
+        cause = wording.ranks(generation, late) if late else "data, with every member in it"
+        for participant in participants:
+            remind(participant, comm, cause)
+    for participant, progress in message_waits(generation):
+        peers = mailboxes.awaited(participant, progress)
+        cause = wording.ranks(generation, peers) if peers else "data"
+        remind(participant, progress.position.lane, cause)
 
 
-def _find_cycle(world: World, generation: Generation) -> list[tuple[int, int]]:
-    """The stuck calls, as (rank, lane). Assumes all that could be, then frees what cannot."""
-    needs = _stalled(world, generation)
+def _find_cycle(context: Context, generation: Generation) -> list[tuple[int, int]]:
+    """Returns the stuck calls, as (rank, communicator).
+
+    It first takes every long wait to be stuck, and then frees those that depend on something which
+    is not. `support` counts how many more of a node's dependencies must be freed to free the node.
+    """
+    needs = _stalled(context, generation)
     support = {node: 1 if node[0] == "call" else len(on) for node, on in needs.items()}
     needed_by = defaultdict(list)
     for node, others in needs.items():
@@ -130,59 +146,59 @@ def _find_cycle(world: World, generation: Generation) -> list[tuple[int, int]]:
             if support[node] == 0:
                 free.append(node)
     stuck = (node for node, count in support.items() if count > 0)
-    return sorted((rank, lane) for kind, rank, lane in stuck if kind == "call")
+    return sorted((rank, comm) for kind, rank, comm in stuck if kind == "call")
 
 
-def _stalled(world: World, generation: Generation) -> dict[Node, set[Node]]:
-    """What each long wait depends on: all of them for a call, any of them for the other nodes."""
+def _stalled(context: Context, generation: Generation) -> dict[Node, set[Node]]:
+    """Builds the graph: for each node that may be stuck, the nodes that it waits for."""
 
-    def peer(rank: int, lane: int) -> Node:
-        progress = generation.seats[rank].lanes.get(lane)
-        barrier = generation.barriers.get(lane)
+    def peer(rank: int, comm: int) -> Node:
+        progress = generation.participants[rank].progress.get(comm)
+        barrier = generation.barriers.get(comm)
         busy = progress and progress.position.state != "done"
         at_barrier = barrier and rank in barrier.arrived
-        return ("call", rank, lane) if busy or at_barrier else ("thread", rank, 0)
+        return ("call", rank, comm) if busy or at_barrier else ("thread", rank, 0)
 
     def correspondents(progress: Progress) -> Iterator[Node]:
         mailbox = progress.position.lane
         for rank in progress.wanted:
-            other = generation.seats[rank]
-            theirs = other.lanes.get(mailbox)
+            other = generation.participants[rank]
+            theirs = other.progress.get(mailbox)
             if theirs and theirs.position.state == "device":
                 yield "call", rank, mailbox  # which is never stuck
             elif other.finished is None or progress.flows[rank].wants != WANTS_ANY:
                 yield "thread", rank, 0
 
     needs: dict[Node, set[Node]] = {}
-    for lane, barrier in generation.barriers.items():
+    for comm, barrier in generation.barriers.items():
         for rank, since in barrier.arrived.items():
-            if world.now - since >= generation.seats[rank].member.liveness:
-                needs["call", rank, lane] = {("barrier", 0, lane)}
-        needs["barrier", 0, lane] = {peer(rank, lane) for rank in barrier.missing}
-    for seat in generation.present():
-        for lane, progress in seat.lanes.items():
-            call: Node = ("call", seat.rank, lane)
-            stalled = seat.member.heard - progress.moved >= seat.member.liveness
+            if context.now - since >= generation.participants[rank].member.liveness:
+                needs["call", rank, comm] = {("barrier", 0, comm)}
+        needs["barrier", 0, comm] = {peer(rank, comm) for rank in barrier.missing}
+    for participant in generation.present():
+        for comm, progress in participant.progress.items():
+            call: Node = ("call", participant.rank, comm)
+            stalled = participant.member.heard - progress.moved >= participant.member.liveness
             if stalled and not progress.starved and (wanted := progress.wanted):
                 if not progress.position.messages:
-                    needs[call] = {peer(rank, lane) for rank in wanted}
+                    needs[call] = {peer(rank, comm) for rank in wanted}
                 elif threads := set(correspondents(progress)):
                     needs[call] = threads
             if call in needs and progress.position.blocking and progress.position.state != "done":
-                needs.setdefault(("thread", seat.rank, 0), set()).add(call)
+                needs.setdefault(("thread", participant.rank, 0), set()).add(call)
     return needs
 
 
-def _describe(generation: Generation, rank: int, lane: int) -> str:
-    seat = generation.seats[rank]
-    barrier = generation.barriers.get(lane)
+def _describe(generation: Generation, rank: int, comm: int) -> str:
+    participant = generation.participants[rank]
+    barrier = generation.barriers.get(comm)
     if barrier and rank in barrier.arrived:
         peers = sorted(barrier.missing)
-        call = f"{barrier.call.signature} ({wording.call(lane, barrier.call.call)})"
-    elif (progress := seat.lanes[lane]).position.messages:
-        peers, call = mailboxes.awaited(seat, progress), progress.position.signature
+        call = f"{barrier.call.signature} ({wording.call(comm, barrier.call.call)})"
+    elif (progress := participant.progress[comm]).position.messages:
+        peers, call = mailboxes.awaited(participant, progress), progress.position.signature
     else:
         peers = progress.wanted
-        call = f"{progress.position.signature} ({wording.call(lane, progress.position.call)})"
+        call = f"{progress.position.signature} ({wording.call(comm, progress.position.call)})"
     others = wording.listing((f"rank {peer}" for peer in peers), len(peers))
-    return f"{wording.who(seat)} waits for {others} in {call}"
+    return f"{wording.who(participant)} waits for {others} in {call}"

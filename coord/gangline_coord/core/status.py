@@ -1,13 +1,13 @@
-"""Describes a group for people. Changes nothing."""
+"""Describes groups for `/v1/status`, the status page and the metrics. It changes no state."""
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ..protocol.messages import WORLD, Task
+from ..protocol.messages import WORLD, MemberInfo
 from ..protocol.status import GroupStatus, MemberStatus, PastGeneration, WaitStatus
 from . import forming, mailboxes, stalls, wording
-from .model import Generation, Group, Member, Record, Seat
+from .model import EndedGeneration, Generation, Group, Member, Participant
 
-LONG_WAIT = 10.0  # seconds
+LONG_WAIT = 10.0  # seconds after which a wait for missing members puts its group first
 
 
 def describe_all(groups: Iterable[Group], now: float) -> list[GroupStatus]:
@@ -29,15 +29,17 @@ def describe(group: Group, now: float) -> GroupStatus:
         state="running",
         generation=generation.number if generation else None,
         epoch=generation.epoch if generation else 0,
-        size=group.terms.size,
-        min_size=group.terms.least,
+        size=group.settings.size,
+        min_size=group.settings.needed,
         why=None,
         members=[],
         waits=[],
         history=[_past(record, now) for record in group.history],
     )
     if generation:
-        status.members = [_seated(seat, now) for seat in generation.seats]
+        status.members = [
+            _participant_row(participant, now) for participant in generation.participants
+        ]
         _mark_barriers(status.members, generation, now)
         status.waits = sorted(_waits(generation, now), key=lambda wait: -wait.seconds)
         for wait in status.waits:
@@ -51,15 +53,14 @@ def describe(group: Group, now: float) -> GroupStatus:
         closed = bool(group.history) and group.history[-1].reason == "closed"
         status.state = "finished" if closed or group.job_finished else "ended"
 
-    for member, seat in group.awaited.items():
-        row = _row(member, seat.task, now)
-        row.state, row.holds_up = "rejoining", True
-        status.members.append(row)
-    for member, ticket in group.waiting.items():
-        row = _row(member, ticket.join.task, now)
-        row.state, row.seconds = "spare" if generation else "joining", _age(now, ticket.since)
-        if ticket.previous_rank is not None:
-            row.state = "rejoining"
+    for joiner in sorted(group.joiners, key=lambda joiner: joiner.has_asked):
+        row = _row(joiner.member, joiner.join.task, now)
+        if joiner.has_asked:
+            row.state, row.seconds = "spare" if generation else "joining", _age(now, joiner.since)
+            if joiner.previous_rank is not None:
+                row.state = "rejoining"
+        else:
+            row.state, row.holds_up = "rejoining", True
         status.members.append(row)
     return status
 
@@ -68,30 +69,30 @@ def _age(now: float, then: float) -> float:
     return round(now - then, 3)
 
 
-def _row(member: Member, task: Task, now: float) -> MemberStatus:
+def _row(member: Member, info: MemberInfo, now: float) -> MemberStatus:
     return MemberStatus(
         rank=None,
-        host=task.host,
-        pid=task.pid,
-        address=task.contact.address,
-        role=task.role,
-        devices=task.devices,
+        host=info.host,
+        pid=info.pid,
+        address=info.contact.address,
+        role=info.role,
+        devices=info.devices,
         gpus=member.gpus,
         state="working",
         silent=_age(now, member.heard),
     )
 
 
-def _seated(seat: Seat, now: float) -> MemberStatus:
-    row = _row(seat.member, seat.task, now)
-    row.rank = seat.rank
-    if seat.finished is not None:
-        row.state, row.call, row.silent = "left", seat.finished[WORLD], 0.0
-    for lane, progress in seat.lanes.items():
+def _participant_row(participant: Participant, now: float) -> MemberStatus:
+    row = _row(participant.member, participant.info, now)
+    row.rank = participant.rank
+    if participant.finished is not None:
+        row.state, row.call, row.silent = "left", participant.finished[WORLD], 0.0
+    for comm, progress in participant.progress.items():
         position = progress.position
         if position.messages and not position.blocking and row.state != "working":
             continue  # a message in the background says less than the call that is shown
-        if position.state != "done" or (lane == WORLD and row.state == "working"):
+        if position.state != "done" or (comm == WORLD and row.state == "working"):
             row.call, row.signature = position.call, position.signature
         if position.state != "done":
             row.state = "on device" if position.state == "device" else "in call"
@@ -100,7 +101,7 @@ def _seated(seat: Seat, now: float) -> MemberStatus:
 
 
 def _mark_barriers(rows: list[MemberStatus], generation: Generation, now: float) -> None:
-    """An Arrive is newer than any beat."""
+    """Shows who is in a barrier from the barrier itself, which is newer than any heartbeat."""
     for barrier in generation.barriers.values():
         for rank, since in barrier.arrived.items():
             row = rows[rank]
@@ -110,32 +111,35 @@ def _mark_barriers(rows: list[MemberStatus], generation: Generation, now: float)
 
 def _waits(generation: Generation, now: float) -> Iterator[WaitStatus]:
     def wait(
-        lane: int, call: int, signature: str, age: float, inside: Collection[int], late: set[int]
+        comm: int, call: int, signature: str, age: float, inside: Collection[int], late: set[int]
     ) -> WaitStatus:
         waiting = sorted(inside)
         names = wording.listing(map(str, waiting), len(waiting))
         message = f"ranks {names} have" if len(waiting) > 1 else f"rank {names} has"
         message += f" been in {signature} for {wording.seconds(age)}"
         if late:
-            message += f", waiting for {wording.seats(generation.seats, late)}"
-        return WaitStatus(lane, call, signature, age, waiting, sorted(late), message)
+            message += f", waiting for {wording.ranks(generation, late)}"
+        return WaitStatus(comm, call, signature, age, waiting, sorted(late), message)
 
-    for lane, barrier in generation.barriers.items():
+    for comm, barrier in generation.barriers.items():
         age = _age(now, next(iter(barrier.arrived.values())))
         call = barrier.call
-        yield wait(lane, call.call, call.signature, age, barrier.arrived, barrier.missing)
-    for (lane, number), (seats, late) in stalls.collectives(generation).items():
-        longest = max((seat.lanes[lane].position for seat in seats), key=lambda p: p.elapsed_ms)
-        inside = [seat.rank for seat in seats if seat.rank not in late]
+        yield wait(comm, call.call, call.signature, age, barrier.arrived, barrier.missing)
+    for (comm, number), (participants, late) in stalls.collectives(generation).items():
+        longest = max(
+            (participant.progress[comm].position for participant in participants),
+            key=lambda p: p.elapsed_ms,
+        )
+        inside = [participant.rank for participant in participants if participant.rank not in late]
         if inside:
-            yield wait(lane, number, longest.signature, longest.elapsed_ms / 1000, inside, late)
-    for seat, progress in stalls.message_waits(generation):
-        position, late = progress.position, set(mailboxes.awaited(seat, progress))
+            yield wait(comm, number, longest.signature, longest.elapsed_ms / 1000, inside, late)
+    for participant, progress in stalls.message_waits(generation):
+        position, late = progress.position, set(mailboxes.awaited(participant, progress))
         age = position.elapsed_ms / 1000
-        yield wait(position.lane, position.call, position.signature, age, [seat.rank], late)
+        yield wait(position.lane, position.call, position.signature, age, [participant.rank], late)
 
 
-def _past(record: Record, now: float) -> PastGeneration:
+def _past(record: EndedGeneration, now: float) -> PastGeneration:
     host, pid = record.culprit or (None, None)
     return PastGeneration(
         generation=record.generation,

@@ -1,23 +1,25 @@
-"""Phrases that verdicts, refusals and the status share. Each is short however large the group."""
+"""Phrases that verdicts, refusals and the status share. Lists are cut short in a large group."""
 
 from collections.abc import Iterable
 from itertools import islice
 
-from ..protocol.messages import WORLD, Task
-from .model import Seat
+from ..protocol.messages import WORLD, MemberInfo
+from .model import Generation, Group, Participant
 
 SHOWN = 6  # items of a list that are spelled out
 
 
-def who(seat: Seat) -> str:
-    return f"rank {seat.rank} (host {seat.task.host}, pid {seat.task.pid})"
+def who(participant: Participant) -> str:
+    return f"rank {participant.rank} (host {participant.info.host}, pid {participant.info.pid})"
 
 
-def joiner(task: Task) -> str:
-    return f"pid {task.pid} on {task.host}"
+def process(info: MemberInfo) -> str:
+    """Names a member that has no rank."""
+    return f"pid {info.pid} on {info.host}"
 
 
 def listing(items: Iterable[str], total: int) -> str:
+    """Returns "a, b and c", or "a, b and 9 more". Takes only the items that it shows."""
     shown = list(islice(items, SHOWN))
     if total > len(shown):
         shown.append(f"{total - len(shown)} more")
@@ -25,24 +27,33 @@ def listing(items: Iterable[str], total: int) -> str:
     return f"{', '.join(first)} and {last}" if first else last
 
 
-def seats(all_seats: list[Seat], ranks: Iterable[int]) -> str:
-    ordered = sorted(ranks)
-    return listing((who(all_seats[rank]) for rank in ordered), len(ordered))
+def ranks(generation: Generation, which: Iterable[int]) -> str:
+    ordered = sorted(which)
+    return listing((who(generation.participants[rank]) for rank in ordered), len(ordered))
 
 
-def call(lane: int, number: int) -> str:
-    return f"call {number}" if lane == WORLD else f"call {number} of a subgroup or pair"
+def call(comm: int, number: int) -> str:
+    return f"call {number}" if comm == WORLD else f"call {number} of a subgroup or pair"
 
 
 def seconds(duration: float) -> str:
     return f"{round(duration, 1 if duration >= 1 else 3):g} s"
 
 
-def disagreement(lane: int, one: tuple[Seat, int, str], other: tuple[Seat, int, str]) -> str:
+def is_full(group: Group) -> str:
+    return (
+        f"group {group.name!r} is full, with {group.settings.size} members. "
+        "Set `spare` to wait for a place, or choose another `group` name"
+    )
+
+
+def disagreement(
+    comm: int, one: tuple[Participant, int, str], other: tuple[Participant, int, str]
+) -> str:
     """Shows two calls, each given as a member, a call number and a signature."""
     first, second = (
-        f"{who(seat)} called {signature} as {call(lane, number)}"
-        for seat, number, signature in (one, other)
+        f"{who(participant)} called {signature} as {call(comm, number)}"
+        for participant, number, signature in (one, other)
     )
     advice = "Every member must make the same calls in the same order"
     if one[1] != other[1]:

@@ -1,8 +1,13 @@
-"""Tokens and loopback addresses: what decides who can reach a coordinator or a member."""
+"""Addresses and tokens, which together decide who can reach a coordinator or a member."""
 
 import ipaddress
 import os
 from pathlib import Path
+
+
+def format_address(host: str, port: int) -> str:
+    """Returns HOST:PORT, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def is_loopback(host: str) -> bool:
@@ -13,7 +18,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_token(file: str | Path | None) -> str | None:
-    """The token in `file`, or else in GANGLINE_TOKEN. Raises ValueError for one of no use."""
+    """Returns the token in `file`, or else in GANGLINE_TOKEN. Raises ValueError for a bad one."""
     if file is None:
         token = os.environ.get("GANGLINE_TOKEN", "").strip() or None
     else:
@@ -28,5 +33,6 @@ def read_token(file: str | Path | None) -> str | None:
 
 
 def check_token(token: str | None) -> None:
+    """Raises ValueError for a token that cannot be sent in an HTTP header."""
     if token and not (token.isascii() and token.isprintable() and token == token.strip()):
         raise ValueError("the token must be printable ASCII on one line, with no space at its ends")

@@ -1,4 +1,4 @@
-"""Messages to bytes and back. Decoding checks every field against its type."""
+"""Encodes and decodes messages. Decoding checks every field against its type."""
 
 from typing import TypeVar
 
@@ -15,7 +15,7 @@ class ProtocolError(ValueError):
 
 
 class _Versioned(msgspec.Struct):
-    """All that the first messages of different versions have in common."""
+    """The one field that a Hello has in every version, so that any version can be named."""
 
     version: int
 

@@ -3,7 +3,7 @@
 MAX_VALUE = 16 << 20  # bytes of one member's value in an exchange
 MAX_EXCHANGE = 256 << 20  # bytes of all the values of one exchange
 MAX_MESSAGE = MAX_VALUE + (1 << 20)  # bytes of a message on the control connection
-MAX_BEAT = 4 << 20  # bytes of a message on the pulse connection
+MAX_BEAT = 4 << 20  # bytes of a message on the heartbeat connection
 MAX_INFO = 64 << 10  # bytes of a member's `info`
 MAX_NAME = 256  # characters of a group, job, role, host, device or barrier name
 MAX_TEXT = 32 << 10  # characters of a signature, or of a report's message or detail

@@ -1,14 +1,20 @@
 """Every message between a member and the coordinator.
 
-A member holds two WebSocket connections, each message one msgpack value in a binary frame:
+A member holds two WebSocket connections. Each message is one msgpack value in a binary frame:
 
-    control   Hello -> Welcome, then for each generation Join -> Formed ... Ended
-    pulse     Beat -> an empty frame, sent by a native thread that the GIL cannot starve
+    control     Hello -> Welcome, then for each generation Join -> Formed ... Ended
+    heartbeat   Beat -> an empty frame. A native thread sends these, so the GIL cannot delay them
 
-A *lane* is a sequence of calls with numbers of its own, counted from 1: the whole group (lane
-`WORLD`), a subgroup, or the messages from one member to another. Members choose the ids of the
-other lanes. Ranks are always those of the whole group. `generation_id` names one generation,
-at random, and a message about any other generation is ignored.
+Each communicator (the whole group, or a subgroup) numbers its collectives and barriers from 1. Its
+point-to-point messages are reported apart from those, as its *mailbox*. Communicators and mailboxes
+have ids, which are `WORLD` for the whole group and otherwise chosen by the members. On the wire the
+field for such an id is called `lane`.
+
+Ranks are always those of the whole group. `generation_id` is a random number that names one
+generation, and a message about any other generation is ignored.
+
+Released members depend on the names and the order of these fields. A new field goes last, and has a
+default.
 """
 
 from typing import Annotated, Literal
@@ -19,9 +25,9 @@ VERSION = 1  # of this protocol
 DATA_VERSION = 2  # of the protocol between members, which the coordinator only compares
 DEFAULT_PORT = 29470
 CONTROL_PATH = "/v1/member"
-PULSE_PATH = "/v1/pulse"
-PULSE_HEADER = "Gangline-Member"
-WORLD = 0
+HEARTBEAT_PATH = "/v1/pulse"
+HEARTBEAT_HEADER = "Gangline-Member"
+WORLD = 0  # the id of the communicator that has every member
 
 # The bits of `Flow.wants`: what a sleeping call waits for on one link.
 WANTS_BYTES = 1  # bytes from this peer
@@ -57,7 +63,7 @@ class Contact(Struct, frozen=True, array_like=True):
     socket: str  # the abstract Unix socket that takes shared memory; empty for TCP alone
 
 
-class Task(Struct, frozen=True):
+class MemberInfo(Struct, frozen=True):
     """What a member tells the others about itself."""
 
     host: str
@@ -81,22 +87,24 @@ class Flow(Struct, frozen=True, array_like=True):
 
 
 class Hello(Message, frozen=True):
+    """The first message of a connection. The answer is `Welcome` or `Refused`."""
+
     version: int
     liveness: Seconds
 
 
 class Join(Message, frozen=True):
-    """Asks for a place in the next generation. A member of a live one ends it, as `resize`."""
+    """Asks for a place in the next generation. If the sender is in a live one, that one ends."""
 
     group: str
-    task: Task
+    task: MemberInfo
     timeout: Seconds
     job: str | None = None
     size: Count | None = None  # None: as the other members say, or no upper limit
     min_size: Count | None = None  # None: `size`
     rank: Count | None = None  # binding, unless the group shrinks
     spare: bool = False  # wait, and do not be refused, while the group is full
-    generation: Count = 0  # the least number that the next generation may have
+    generation: Count = 0  # the lowest number that the next generation may have
     previous_rank: Count | None = None  # set by a survivor, for a coordinator that has restarted
     previous_size: Count | None = None  # likewise: how many survivors to expect
     waited: bool = False  # it was waiting for a place when it lost the coordinator
@@ -134,7 +142,7 @@ class Report(Message, frozen=True):
     peer: Count | None = None  # the other end of a broken link, or of a mismatch
     lane: int = WORLD
     call: Count = 0
-    members: list[Count] | None = None  # the lane's ranks, unless it is `WORLD`
+    members: list[Count] | None = None  # the communicator's ranks, unless it is `WORLD`
     awaited: list[Count] | None = None  # on a timeout of a message call: whom it waited for
 
 
@@ -142,7 +150,7 @@ class Leave(Message, frozen=True):
     """Closes in good order. The generation ends only when somebody needs this member again."""
 
     generation_id: int
-    finished: dict[int, Count]  # for each lane that this member is in, its last call
+    finished: dict[int, Count]  # for each communicator of this member, its last call
     flows: dict[int, list[Flow]] = {}  # for each mailbox, its final byte counts; absent means 0
 
 
@@ -156,14 +164,18 @@ class Usage(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    key: str  # goes in `PULSE_HEADER`, to tie the pulse connection to this one
+    """Answers a Hello."""
+
+    key: str  # goes in `HEARTBEAT_HEADER`, to tie the heartbeat connection to this one
     public: bool = False  # the coordinator listens beyond loopback, so the job may span hosts
 
 
 class Formed(Message, frozen=True):
+    """Answers a Join with a place in a new generation."""
+
     generation_id: int  # 1 to 2**63 - 1
     generation: Count
-    secret: bytes  # 16 bytes
+    secret: bytes  # 16 bytes, by which members know each other when they open a link
     rank: Count
     size: Count
     local_rank: Count
@@ -189,6 +201,8 @@ class Finished(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    """Answers an Arrive, once every member of the barrier or exchange has sent one."""
+
     generation_id: int
     lane: int
     call: Count
@@ -197,11 +211,15 @@ class Release(Message, frozen=True):
 
 
 class Roster(Message, frozen=True):
+    """Answers a Fetch with what each member has said about itself, by rank."""
+
     generation_id: int
-    tasks: list[Task]
+    tasks: list[MemberInfo]
 
 
 class Contacts(Message, frozen=True):
+    """Answers a Fetch with each member's data port, by rank."""
+
     generation_id: int
     contacts: list[Contact]
 
@@ -213,7 +231,7 @@ class Waiting(Message, frozen=True):
 
 
 class Ended(Message, frozen=True):
-    """The verdict, the same for every member."""
+    """The verdict: why a generation has ended. Every member gets the same."""
 
     generation_id: int
     reason: Reason
@@ -222,11 +240,11 @@ class Ended(Message, frozen=True):
     detail: str = ""
 
 
-# From a member, on the pulse connection. These are msgpack arrays, written by native code.
+# From a member, on the heartbeat connection. These are msgpack arrays, written by native code.
 
 
 class Position(Struct, frozen=True, array_like=True):
-    """Where a member is in one lane."""
+    """How far a member has come in one communicator or mailbox."""
 
     lane: int
     call: Count  # the last call that it entered
@@ -240,7 +258,7 @@ class Position(Struct, frozen=True, array_like=True):
 
 
 class Beat(Struct, frozen=True, array_like=True):
-    """Sent every `Formed.beat` while it changes, and at least four times in each `liveness`."""
+    """A heartbeat: sent every `Formed.beat` while it changes, and four times in each `liveness`."""
 
     generation_id: int  # 0 between generations
     positions: list[Position]
@@ -250,3 +268,8 @@ FromMember = Hello | Join | Arrive | Fetch | Report | Leave | Usage
 FromCoordinator = (
     Welcome | Formed | Refused | StandBy | Finished | Release | Roster | Contacts | Waiting | Ended
 )
+
+# The names that these had in release 0.1.
+PULSE_PATH = HEARTBEAT_PATH
+PULSE_HEADER = HEARTBEAT_HEADER
+Task = MemberInfo

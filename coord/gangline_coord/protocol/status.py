@@ -8,6 +8,8 @@ STATUS_PATH = "/v1/status"
 
 
 class MemberStatus(Struct):
+    """A member of the live generation, or one that waits for a place."""
+
     rank: int | None  # None while it waits for a place
     host: str
     pid: int
@@ -26,7 +28,7 @@ class MemberStatus(Struct):
 class WaitStatus(Struct):
     """A call that some members are in."""
 
-    lane: int
+    lane: int  # the id of its communicator or mailbox
     call: int
     signature: str
     seconds: float
@@ -36,6 +38,8 @@ class WaitStatus(Struct):
 
 
 class PastGeneration(Struct):
+    """A generation that has ended, and why."""
+
     generation: int
     job: str | None
     size: int

@@ -1,4 +1,4 @@
-"""Members' text, made safe for a terminal or a log."""
+"""Makes text that came from a member safe to show in a terminal or a log."""
 
 
 def printable(text: str) -> str:

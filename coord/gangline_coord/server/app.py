@@ -1,4 +1,4 @@
-"""Listens on a port, and routes what arrives there."""
+"""`serve`: listens on a port, and routes each request through the guard to its handler."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,12 +8,12 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..protocol.access import check_token, is_loopback
-from ..protocol.messages import CONTROL_PATH, DEFAULT_PORT, PULSE_PATH
+from ..protocol.access import check_token, format_address, is_loopback
+from ..protocol.messages import CONTROL_PATH, DEFAULT_PORT, HEARTBEAT_PATH
 from ..protocol.status import STATUS_PATH
 from . import sockets, views
-from .door import Door
-from .hub import Hub
+from .driver import Driver
+from .guard import ConnectionGuard
 
 
 @asynccontextmanager
@@ -34,57 +34,55 @@ async def serve(
             f"listening on {host or 'every address'} lets other machines in, so it needs a token. "
             "Set GANGLINE_TOKEN or --token-file, or pass --insecure on a network that you trust"
         )
-    hub = Hub(public=not is_loopback(host))
-    door = Door(hub.clock, token, is_loopback(host))
-    runner = web.AppRunner(_application(hub, door), shutdown_timeout=1)
+    driver = Driver(public=not is_loopback(host))
+    guard = ConnectionGuard(driver.clock, token, is_loopback(host))
+    runner = web.AppRunner(_application(driver, guard), shutdown_timeout=1)
     await runner.setup()
     assert runner.server is not None
-    chores = [asyncio.create_task(chore) for chore in (hub.keep_time(), door.sweep())]
+    background = [asyncio.create_task(driver.run_clock()), asyncio.create_task(guard.sweep())]
     try:
         loop = asyncio.get_running_loop()
-        bind = "127.0.0.1" if host == "localhost" else host  # one socket, so one port
-        listener = await loop.create_server(door.handlers(runner.server), bind, port, backlog=65535)
+        # "localhost" may resolve to two addresses, and port 0 would give each a different port.
+        bind = "127.0.0.1" if host == "localhost" else host
+        listener = await loop.create_server(
+            guard.handlers(runner.server), bind, port, backlog=65535
+        )
         try:
-            bound_host, bound_port = listener.sockets[0].getsockname()[:2]
-            yield (
-                f"[{bound_host}]:{bound_port}"
-                if ":" in bound_host
-                else f"{bound_host}:{bound_port}"
-            )
+            yield format_address(*listener.sockets[0].getsockname()[:2])
         finally:
             listener.close()
     finally:
-        for chore in chores:
-            chore.cancel()
-        hub.stop()
-        door.close_all()
+        for task in background:
+            task.cancel()
+        driver.stop()
+        guard.close_all()
         await runner.cleanup()
 
 
-def _application(hub: Hub, door: Door) -> web.Application:
+def _application(driver: Driver, guard: ConnectionGuard) -> web.Application:
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        door.check_origin(request)
+    async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
+        guard.check_origin(request)
         try:
             if request.path != "/healthz":
-                door.check_token(request)
+                guard.check_token(request)
         except web.HTTPUnauthorized as refusal:
             if request.path != "/":
                 raise
-            response = await views.page(request)  # which asks for the token
+            response = await views.page(request)  # the page has no data, and asks for the token
             response.set_status(refusal.status)
             response.headers["WWW-Authenticate"] = refusal.headers["WWW-Authenticate"]
             return response
-        door.renew(request)
+        guard.renew(request)
         if request.path == CONTROL_PATH:
-            door.check_room()
+            guard.check_room()
         return await handler(request)
 
-    app = web.Application(middlewares=[guard])
-    app.router.add_get(CONTROL_PATH, partial(sockets.control, hub, door))
-    app.router.add_get(PULSE_PATH, partial(sockets.pulse, hub, door))
-    app.router.add_get(STATUS_PATH, partial(views.status, hub))
-    app.router.add_get("/metrics", partial(views.metrics, hub))
+    app = web.Application(middlewares=[check_access])
+    app.router.add_get(CONTROL_PATH, partial(sockets.control, driver, guard))
+    app.router.add_get(HEARTBEAT_PATH, partial(sockets.heartbeat, driver, guard))
+    app.router.add_get(STATUS_PATH, partial(views.status, driver))
+    app.router.add_get("/metrics", partial(views.metrics, driver))
     app.router.add_get("/healthz", views.healthz)
     app.router.add_get("/", views.page)
     return app

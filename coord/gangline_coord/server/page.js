@@ -101,10 +101,10 @@ function pastGeneration(group, past) {
 }
 
 function groupCard({ group, members }, index) {
-  const seated = group.members.filter((member) => member.rank !== null).length;
+  const ranked = group.members.filter((member) => member.rank !== null).length;
   const facts = [
-    group.generation !== null && `generation ${group.generation}, epoch ${group.epoch}, ${count(seated, "member")}`,
-    group.members.length > seated && `${group.members.length - seated} waiting`,
+    group.generation !== null && `generation ${group.generation}, epoch ${group.epoch}, ${count(ranked, "member")}`,
+    group.members.length > ranked && `${group.members.length - ranked} waiting`,
     group.job !== null && `job ${group.job}`,
   ];
   const heading = [

@@ -6,26 +6,29 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from ..core import Note
 from ..protocol import codec, limits
-from ..protocol.messages import PULSE_HEADER, Refused
-from .door import Door
-from .hub import Hub, Outlet, frame
+from ..protocol.messages import HEARTBEAT_HEADER, Refused
+from .driver import Driver, Sender, frame
+from .guard import ConnectionGuard
 
 _ACK = frame(b"")
 
 
 class _Socket(web.WebSocketResponse):
-    """Says why before it closes on a frame that is too large or broken, which aiohttp does not."""
+    """A WebSocket that reports an oversized or malformed frame, so the member can be told why.
+
+    aiohttp would close the connection with nothing but a numeric code.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__(compress=False, autoping=False, max_msg_size=max_bytes + 1)
         self._max_bytes = max_bytes
         self.on_violation: Callable[[str], None] = lambda why: None
 
-    async def open(self, request: web.Request) -> Outlet:
+    async def open(self, request: web.Request) -> Sender:
         transport = request.transport
         await self.prepare(request)
         assert transport is not None
-        return Outlet(transport)
+        return Sender(transport)
 
     async def next(self) -> bytes | None:
         """The next message, or None when the connection has closed."""
@@ -44,61 +47,67 @@ class _Socket(web.WebSocketResponse):
             self.on_violation(f"a message is larger than the limit of {self._max_bytes} bytes")
         elif code != WSCloseCode.OK:
             self.on_violation("a WebSocket frame is malformed")
-        return True  # the outlet closes the connection, without waiting for the other end
+        return True  # the sender closes the connection, without waiting for the other end
 
 
-async def control(hub: Hub, door: Door, request: web.Request) -> web.StreamResponse:
+async def control(
+    driver: Driver, guard: ConnectionGuard, request: web.Request
+) -> web.StreamResponse:
     socket = _Socket(limits.MAX_MESSAGE)
-    outlet = await socket.open(request)
+    sender = await socket.open(request)
     member = None
 
     def reject(why: str) -> None:
         if member is None:
-            outlet.write(frame(codec.encode(Refused(why))))
-            hub.record(Note("refused", None, why))
+            sender.write(frame(codec.encode(Refused(why))))
+            driver.record(Note("refused", None, why))
         else:
-            hub.apply(hub.core.reject(hub.clock.now(), member, why))
+            driver.apply(driver.machine.reject(driver.clock.now(), member, why))
 
     socket.on_violation = reject
     try:
         if (data := await socket.next()) is not None:
-            member = hub.welcome(outlet, codec.decode_hello(data))
-            outside = True
+            member = driver.welcome(sender, codec.decode_hello(data))
+            unjoined = True
             while (data := await socket.next()) is not None:
                 message = codec.decode_from_member(data)
-                hub.apply(hub.core.receive(hub.clock.now(), member, message))
-                if outside and (known := hub.core.members.get(member)) and known.group:
-                    outside = False
-                    door.let_in(request)
+                driver.apply(driver.machine.receive(driver.clock.now(), member, message))
+                if unjoined and (known := driver.machine.members.get(member)) and known.group:
+                    unjoined = False
+                    guard.mark_joined(request)
     except codec.ProtocolError as error:
         reject(str(error))
     finally:
         if member is not None:
-            hub.apply(hub.core.disconnect(hub.clock.now(), member))
-        outlet.close()
+            driver.apply(driver.machine.disconnect(driver.clock.now(), member))
+        sender.close()
     return socket
 
 
-async def pulse(hub: Hub, door: Door, request: web.Request) -> web.StreamResponse:
-    connections = hub.claim_pulse(request.headers.get(PULSE_HEADER, ""))
+async def heartbeat(
+    driver: Driver, guard: ConnectionGuard, request: web.Request
+) -> web.StreamResponse:
+    connections = driver.claim_heartbeat(request.headers.get(HEARTBEAT_HEADER, ""))
     if connections is None:
-        raise web.HTTPForbidden(text=f"{PULSE_HEADER} names no member that lacks a pulse.")
+        raise web.HTTPForbidden(text=f"{HEARTBEAT_HEADER} is unknown, or is in use already.")
     member = connections.member
     socket = _Socket(limits.MAX_BEAT)
-    outlet = connections.pulse = await socket.open(request)
-    door.let_in(request)
+    sender = connections.heartbeat = await socket.open(request)
+    guard.mark_joined(request)
 
     def reject(why: str) -> None:
-        hub.apply(hub.core.reject(hub.clock.now(), member, why))
+        driver.apply(driver.machine.reject(driver.clock.now(), member, why))
 
     socket.on_violation = reject
     try:
-        while member in hub.core.members and (data := await socket.next()) is not None:
-            outlet.write(_ACK)
-            hub.apply(hub.core.receive(hub.clock.now(), member, codec.decode_beat(data)))
+        while member in driver.machine.members and (data := await socket.next()) is not None:
+            sender.write(_ACK)
+            driver.apply(
+                driver.machine.receive(driver.clock.now(), member, codec.decode_beat(data))
+            )
     except codec.ProtocolError as error:
         reject(str(error))
     finally:
-        hub.apply(hub.core.lose_pulse(hub.clock.now(), member))
-        outlet.close()
+        driver.apply(driver.machine.lose_heartbeat(driver.clock.now(), member))
+        sender.close()
     return socket

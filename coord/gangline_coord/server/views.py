@@ -1,4 +1,4 @@
-"""What people and probes ask for over HTTP."""
+"""The plain HTTP routes: the status, its page, the metrics and the health check."""
 
 import secrets
 from importlib.resources import files
@@ -8,25 +8,26 @@ from aiohttp import web
 
 from ..core.status import describe_all
 from ..protocol.status import Status
-from .hub import Hub
+from .driver import Driver
 
 
 async def healthz(request: web.Request) -> web.Response:
     return web.Response(text="ok\n")
 
 
-async def status(hub: Hub, request: web.Request) -> web.Response:
+async def status(driver: Driver, request: web.Request) -> web.Response:
     name = request.query.get("group")
-    groups = (group for group in hub.core.groups.values() if name in (None, group.name))
-    body = msgspec.json.encode(Status(describe_all(groups, hub.clock.now())))
+    groups = (group for group in driver.machine.groups.values() if name in (None, group.name))
+    body = msgspec.json.encode(Status(describe_all(groups, driver.clock.now())))
     headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
     return web.Response(body=body, content_type="application/json", headers=headers)
 
 
-async def metrics(hub: Hub, request: web.Request) -> web.Response:
-    from .metrics import CONTENT_TYPE, render  # every launch starts a coordinator; few are scraped
+async def metrics(driver: Driver, request: web.Request) -> web.Response:
+    # prometheus_client is slow to load, and most coordinators are never asked for metrics.
+    from .metrics import CONTENT_TYPE, render
 
-    body = render(describe_all(hub.core.groups.values(), hub.clock.now()), hub.events)
+    body = render(describe_all(driver.machine.groups.values(), driver.clock.now()), driver.events)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
 
 

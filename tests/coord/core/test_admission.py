@@ -1,6 +1,6 @@
 import pytest
 
-from gangline_coord.core.coordinator import FORGET, JOIN_WITHIN
+from gangline_coord.core.machine import JOIN_WITHIN, KEEP_IDLE_GROUP
 from gangline_coord.protocol import limits
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import Scenario, quiet, ranks, verdict
@@ -153,7 +153,7 @@ def test_an_unused_group_and_a_member_that_never_joins_are_forgotten(s):
     s.wait(JOIN_WITHIN + 1)
     assert idler.closed and "joined no group" in idler.take(m.Refused).message
     assert s.core.groups
-    s.wait(FORGET)
+    s.wait(KEEP_IDLE_GROUP)
     assert not s.core.groups and not s.core.members
 
 

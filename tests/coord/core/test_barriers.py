@@ -84,4 +84,4 @@ def test_passed_barriers_leave_no_timers_behind(s):
     for call in range(1, 1000):
         for member in members:
             member.arrive(call)
-    assert len(s.core._world._due) < 100
+    assert len(s.core._context._due) < 100

@@ -135,7 +135,7 @@ def test_a_cycle_may_pass_through_a_barrier_that_also_has_a_latecomer(s):
     assert cause(members) == ("mismatch", None)
 
 
-def test_barriers_of_two_lanes_in_opposite_orders_are_a_cycle(s):
+def test_barriers_of_two_communicators_in_opposite_orders_are_a_cycle(s):
     members = s.form(2)
     for lane, member in enumerate(members, 1):
         member.arrive(lane=lane, members=[0, 1])

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from gangline_coord.core.coordinator import LINGER, PULSE_GRACE
+from gangline_coord.core.machine import KEEP_SILENT_MEMBER, LEAVE_GRACE
 from gangline_coord.core.model import Generation
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import cause, quiet, verdict
@@ -27,21 +27,21 @@ def test_a_failure_stays_in_its_group(s):
 
 
 @pytest.mark.parametrize("leaves", [False, True])
-def test_a_lost_pulse_is_a_death_unless_a_leave_follows(s, leaves):
+def test_a_lost_heartbeat_connection_is_a_death_unless_a_leave_follows(s, leaves):
     a, b = s.form(2)
-    s.apply(s.core.lose_pulse(s.now, b.id))
+    s.apply(s.core.lose_heartbeat(s.now, b.id))
     if leaves:
         b.leave()
-    s.wait(PULSE_GRACE + 0.1)
+    s.wait(LEAVE_GRACE + 0.1)
     assert quiet([a]) if leaves else cause([a]) == ("died", 1)
 
 
 def test_a_silent_member_is_dropped_in_the_end(s):
     (member,) = s.form(1)
-    for now in (1, LINGER):
+    for now in (1, KEEP_SILENT_MEMBER):
         s.apply(s.core.tick(now))
     assert not member.closed
-    s.apply(s.core.tick(LINGER + 1))
+    s.apply(s.core.tick(KEEP_SILENT_MEMBER + 1))
     assert member.closed
 
 

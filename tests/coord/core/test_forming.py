@@ -1,6 +1,7 @@
 import pytest
 
-from gangline_coord.core.forming import RETURN, SETTLE
+from gangline_coord.core.forming import RECONNECT_TIME, SETTLE_TIME
+from gangline_coord.core.model import JoinState
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import cause, quiet, ranks, verdict
 
@@ -34,9 +35,9 @@ def test_asked_ranks_are_binding(s):
 @pytest.mark.parametrize("size", [4, None])
 def test_min_size_forms_after_settling(s, size):
     members = [s.join(size=size, min_size=2) for _ in range(2)]
-    s.wait(SETTLE - 0.5)
+    s.wait(SETTLE_TIME - 0.5)
     members.append(s.join())
-    s.wait(SETTLE - 0.5)
+    s.wait(SETTLE_TIME - 0.5)
     assert quiet(members)
     s.wait(0.6)
     assert ranks(members) == [0, 1, 2]
@@ -102,7 +103,7 @@ def test_survivors_keep_their_order_and_need_no_settling(s, asked):
 
 def test_growing_keeps_hosts_adjacent(s):
     old = [s.connect(host=host).join(size=3, min_size=2) for host in "ab"]
-    s.wait(SETTLE + 0.1)
+    s.wait(SETTLE_TIME + 0.1)
     ranks(old)
     new = s.connect(host="a").join(size=3, min_size=2)
     old[1].join()
@@ -134,6 +135,26 @@ def test_the_wait_for_a_survivor_ends(s, how):
     {"dies": b.die, "leaves": b.leave}.get(how, lambda: None)()
     s.wait({"freezes": 1.1, "dawdles": 5.1}.get(how, 0))
     assert a.take(m.Formed).size == 1
+
+
+def test_a_survivor_that_falls_silent_loses_its_priority_and_keeps_its_rank(s):
+    a, b, c = s.form(3, min_size=2)
+    c.die()
+    verdict([a, b])
+
+    def state():
+        return s.core.members[b.id].joiner.state
+
+    assert state() is JoinState.AWAITED
+    b.join()
+    assert state() is JoinState.SURVIVOR
+    b.frozen = True
+    s.wait(1.1)
+    assert state() is JoinState.SILENT
+    b.beat()
+    assert state() is JoinState.READY
+    assert ranks([a.join(), b]) == [0, 1]
+    assert s.core.members[b.id].joiner is None
 
 
 def test_a_member_that_raised_is_awaited_like_a_survivor(s):
@@ -187,13 +208,13 @@ def test_a_joiner_is_told_when_its_job_runs_without_it(s):
 @pytest.mark.parametrize("stood_by", [False, True])
 def test_after_a_restart_spares_alone_know_whether_the_job_had_begun(s, stood_by):
     spares = [s.join(size=2, spare=True, waited=True, stood_by=stood_by), s.join(size=2)]
-    s.wait(RETURN + 0.1)
+    s.wait(RECONNECT_TIME + 0.1)
     assert [spare.take(m.Formed).resumed for spare in spares] == [stood_by, stood_by]
 
 
 def test_after_a_restart_a_lost_survivor_is_not_awaited_for_long(s):
     back = [s.join(size=3, min_size=2, generation=1, previous_rank=rank) for rank in (2, 0)]
-    s.wait(RETURN + 0.1)
+    s.wait(RECONNECT_TIME + 0.1)
     assert ranks(back) == [1, 0]
 
 

@@ -1,4 +1,4 @@
-"""Damaged messages from members that hold a seat, which reach far deeper than a stranger's."""
+"""Damaged messages from members of a generation, which reach far deeper than a stranger's."""
 
 from contextlib import suppress
 from random import Random

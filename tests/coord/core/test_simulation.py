@@ -1,7 +1,7 @@
 """Seeded runs of elastic jobs, with late messages, deaths, freezes, joins and restarts.
 
-The members know only what a real one would. Each run ends with a calm spell, in which every job
-must get going again, and then with everybody gone, when the coordinator must hold nothing.
+The members know only what a real one would. Each run ends with a period without faults, in which
+every job must get going again. Then everybody goes, and the coordinator must hold nothing.
 """
 
 import itertools
@@ -11,8 +11,8 @@ from random import Random
 
 import pytest
 
-from gangline_coord.core import Close, Coordinator, Send
-from gangline_coord.core.coordinator import FORGET
+from gangline_coord.core import Close, Send, StateMachine
+from gangline_coord.core.machine import KEEP_IDLE_GROUP
 from gangline_coord.core.status import describe_all
 from gangline_coord.protocol import messages as m
 from tests.coord.scenario import check_invariants, task
@@ -28,46 +28,54 @@ EOF = None
 class Link:
     """One direction of a connection: in order, and late by a random time."""
 
-    def __init__(self, world):
-        self.world, self.queue = world, deque()
+    def __init__(self, simulation):
+        self.simulation, self.queue = simulation, deque()
 
     def put(self, message):
-        delay = self.world.random.choice([0, 0, 0, MAX_DELAY * self.world.random.random()])
-        self.queue.append((self.world.now + delay, message))
+        delay = self.simulation.random.choice(
+            [0, 0, 0, MAX_DELAY * self.simulation.random.random()]
+        )
+        self.queue.append((self.simulation.now + delay, message))
 
     def due(self):
-        while self.queue and self.queue[0][0] <= self.world.now:
+        while self.queue and self.queue[0][0] <= self.simulation.now:
             yield self.queue.popleft()[1]
 
 
 class Process:
     """Joins, exchanges its pid again and again, and rejoins after every failure."""
 
-    def __init__(self, world, group):
-        self.world, self.group = world, group
-        self.task = task(next(world.ids), host=world.random.choice("abc"))
+    def __init__(self, simulation, group):
+        self.simulation, self.group = simulation, group
+        self.task = task(next(simulation.ids), host=simulation.random.choice("abc"))
         self.formed = None
         self.state = "idle"
         self.frozen_until = self.busy_until = 0.0
-        self.sins = set()  # the reasons for which it may rightly be blamed
+        self.faults = set()  # the reasons for which it may rightly be blamed
         self.connect()
 
     def connect(self):
-        world = self.world
-        self.id = next(world.ids)
-        self.control, self.pulse, self.inbox = Link(world), Link(world), Link(world)
+        simulation = self.simulation
+        self.id = next(simulation.ids)
+        self.control, self.heartbeat, self.inbox = (
+            Link(simulation),
+            Link(simulation),
+            Link(simulation),
+        )
         self.waited, self.state = self.state == "joining", "idle"
-        world.connections[self.id] = self
-        world.apply(world.core.connect(world.now, self.id, m.Hello(m.VERSION, LIVENESS)))
+        simulation.connections[self.id] = self
+        simulation.apply(
+            simulation.core.connect(simulation.now, self.id, m.Hello(m.VERSION, LIVENESS))
+        )
 
     def step(self):
-        world = self.world
-        if self.state == "gone" or world.now < self.frozen_until:
+        simulation = self.simulation
+        if self.state == "gone" or simulation.now < self.frozen_until:
             return
         for message in self.inbox.due():
             self.handle(message)
-        self.pulse.put(m.Beat(self.formed.generation_id if self.formed else 0, []))
-        if world.now < self.busy_until:
+        self.heartbeat.put(m.Beat(self.formed.generation_id if self.formed else 0, []))
+        if simulation.now < self.busy_until:
             return
         if self.state == "idle":
             self.join()
@@ -109,19 +117,19 @@ class Process:
             case m.Finished():
                 self.end("left", m.Leave(0, {}))
 
-    def end(self, sin, last_word=None):
-        self.sins.add(sin)
-        if last_word:
-            self.control.put(last_word)
+    def end(self, fault, last_message=None):
+        self.faults.add(fault)
+        if last_message:
+            self.control.put(last_message)
         self.control.put(EOF)
         self.state = "gone"
 
 
-class World:
+class Simulation:
     def __init__(self, seed):
         self.random, self.ids, self.now = Random(seed), itertools.count(1), 0.0
-        self.core, self.connections = Coordinator(self.random), {}
-        self.seats = defaultdict(dict)  # generation id: {rank: process}
+        self.core, self.connections = StateMachine(self.random), {}
+        self.ranks = defaultdict(dict)  # generation id: {rank: process}
         self.live = {}  # group: generation id
         self.arrivals, self.verdicts, self.releases = defaultdict(set), {}, Counter()
         self.processes = [Process(self, group) for group in JOBS for _ in range(4)]
@@ -147,21 +155,21 @@ class World:
                 size, min_size = JOBS[process.group]
                 assert min_size <= message.size <= (size or message.size)
                 assert self.live.setdefault(process.group, generation) == generation
-                assert self.seats[generation].setdefault(message.rank, process) is process
+                assert self.ranks[generation].setdefault(message.rank, process) is process
             case m.Release(generation_id=generation):
-                seated = [self.seats[generation][rank] for rank in range(len(recipients))]
-                assert self.live[seated[0].group] == generation
-                assert recipients == seated
+                placed = [self.ranks[generation][rank] for rank in range(len(recipients))]
+                assert self.live[placed[0].group] == generation
+                assert recipients == placed
                 assert self.arrivals.pop((generation, message.call)) == set(
-                    self.seats[generation].values()
+                    self.ranks[generation].values()
                 )
-                assert message.values == [str(process.task.pid).encode() for process in seated]
-                self.releases[seated[0].group] += 1
+                assert message.values == [str(process.task.pid).encode() for process in placed]
+                self.releases[placed[0].group] += 1
             case m.Ended(generation_id=generation):
-                seats = self.seats[generation]
-                assert self.live.pop(seats[0].group) == generation
-                assert message.reason in seats[message.rank].sins, message
-                assert all(p in recipients or "left" in p.sins for p in seats.values())
+                ranks = self.ranks[generation]
+                assert self.live.pop(ranks[0].group) == generation
+                assert message.reason in ranks[message.rank].faults, message
+                assert all(p in recipients or "left" in p.faults for p in ranks.values())
                 self.verdicts[generation] = message.reason
 
     def step(self):
@@ -169,7 +177,7 @@ class World:
         self.random.shuffle(self.processes)
         for process in self.processes:
             process.step()
-            for message in itertools.chain(process.pulse.due(), process.control.due()):
+            for message in itertools.chain(process.heartbeat.due(), process.control.due()):
                 if isinstance(message, m.Arrive):
                     self.arrivals[message.generation_id, message.call].add(process)
                 if message is EOF:
@@ -185,26 +193,26 @@ class World:
         )
         alive = [p for p in self.processes if p.state != "gone" and p.frozen_until < self.now]
         process = self.random.choice(alive) if alive else None
-        seated = process and process.state == "working"
+        placed = process and process.state == "working"
         if fault == "join" or not process:
             self.processes.append(Process(self, self.random.choice(list(JOBS))))
         elif fault == "die":
             process.end("died")
-        elif fault == "leave" and seated:
+        elif fault == "leave" and placed:
             process.end("left", m.Leave(process.formed.generation_id, {0: process.call}))
         elif fault == "raise" and process.formed:
-            process.sins.add("raised")
+            process.faults.add("raised")
             process.control.put(m.Report(process.formed.generation_id, "raised", "raised"))
-        elif fault == "resize" and seated:
-            process.sins.add("resize")
+        elif fault == "resize" and placed:
+            process.faults.add("resize")
             process.join()
         elif fault == "freeze":
-            process.sins.add("unresponsive")
+            process.faults.add("unresponsive")
             process.frozen_until = self.now + self.random.uniform(0, 3 * LIVENESS)
         elif fault == "dawdle":
             process.busy_until = self.now + self.random.uniform(0, 5 * LIVENESS)
         elif fault == "restart" and self.random.random() < 0.3:
-            self.core, self.connections, self.live = Coordinator(self.random), {}, {}
+            self.core, self.connections, self.live = StateMachine(self.random), {}, {}
             self.processes = [process for process in self.processes if process.state != "gone"]
             for process in self.processes:
                 process.connect()
@@ -219,22 +227,24 @@ class World:
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_jobs_recover_from_any_order_of_faults(seed):
-    world = World(seed)
-    world.run(20, faults_per_second=3)
-    while not world.verdicts:  # restarts may have come so often that little else happened
-        world.run(5, faults_per_second=3)
+    simulation = Simulation(seed)
+    simulation.run(20, faults_per_second=3)
+    while not simulation.verdicts:  # restarts may have come so often that little else happened
+        simulation.run(5, faults_per_second=3)
 
-    world.run(1)
+    simulation.run(1)
     for group, (_, min_size) in JOBS.items():
-        alive = sum(p.group == group and p.state != "gone" for p in world.processes)
-        world.processes += [Process(world, group) for _ in range(min_size - alive)]
-    world.run(5 * LIVENESS + 5)
-    world.releases.clear()
-    world.run(2)
-    assert world.releases.keys() == JOBS.keys()
+        alive = sum(p.group == group and p.state != "gone" for p in simulation.processes)
+        simulation.processes += [Process(simulation, group) for _ in range(min_size - alive)]
+    simulation.run(5 * LIVENESS + 5)
+    simulation.releases.clear()
+    simulation.run(2)
+    assert simulation.releases.keys() == JOBS.keys()
 
-    for process in world.processes:
+    for process in simulation.processes:
         process.end("died")
-    world.run(1)
-    world.apply(world.core.tick(world.now + FORGET))
-    assert not (world.core.members or world.core.groups or world.core._world._actions)
+    simulation.run(1)
+    simulation.apply(simulation.core.tick(simulation.now + KEEP_IDLE_GROUP))
+    assert not (
+        simulation.core.members or simulation.core.groups or simulation.core._context._actions
+    )

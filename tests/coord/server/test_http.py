@@ -19,7 +19,7 @@ async def test_the_token_guards_everything_but_healthz(http, authorization):
             "/v1/status?token=secret",
             "/metrics",
             m.CONTROL_PATH,
-            m.PULSE_PATH,
+            m.HEARTBEAT_PATH,
             "/x",
         ):
             response = await http.get(f"http://{address}{path}", headers=headers)

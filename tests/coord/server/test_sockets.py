@@ -8,7 +8,7 @@ import pytest
 
 from gangline_coord.protocol import codec, limits
 from gangline_coord.protocol import messages as m
-from gangline_coord.server import door
+from gangline_coord.server import guard
 from tests.support import fuzz
 from tests.support.simulated import Socket, barrier, frame
 
@@ -79,7 +79,7 @@ async def test_losing_either_connection_is_a_death(address, gang, connection):
     await until_closed(b.control), await until_closed(b.pulse)
 
 
-async def test_a_leave_counts_even_if_the_pulse_closes_first(address, gang):
+async def test_a_leave_counts_even_if_the_heartbeat_connection_closes_first(address, gang):
     a, b = await gang(address)
     b.pulse.transport.close()
     b.send(m.Leave(b.generation_id, {0: 0}))
@@ -97,9 +97,9 @@ async def test_a_frozen_member_is_told_on_the_connection_that_it_keeps(address, 
     assert (await member.formed()).generation == 1
 
 
-async def test_a_pulse_needs_a_key_that_is_not_in_use(address):
+async def test_a_heartbeat_connection_needs_a_key_that_is_not_in_use(address):
     with pytest.raises(ConnectionRefusedError, match="403"):
-        await Socket.open(address, m.PULSE_PATH, {m.PULSE_HEADER: "guess"})
+        await Socket.open(address, m.HEARTBEAT_PATH, {m.HEARTBEAT_HEADER: "guess"})
 
 
 async def test_a_member_that_stops_reading_is_dropped_and_stalls_nobody(address, gang):
@@ -116,7 +116,7 @@ async def test_a_member_that_stops_reading_is_dropped_and_stalls_nobody(address,
 
 async def test_a_silent_connection_is_dropped_and_members_stay(address, gang, monkeypatch):
     members = await gang(address)
-    monkeypatch.setattr(door, "STAY", 0.1)
+    monkeypatch.setattr(guard, "IDLE_TIMEOUT", 0.1)
     reader, writer = await asyncio.open_connection(*address.split(":"))
     assert await reader.read() == b""
     writer.close()

@@ -10,7 +10,7 @@ from collections import Counter
 from dataclasses import dataclass
 from random import SystemRandom
 
-from ..core import Close, Coordinator, Effect, Note, Send
+from ..core import Close, Effect, Note, Send, StateMachine
 from ..protocol import codec, limits
 from ..protocol.messages import Contacts, Hello, Message, Roster, Welcome
 
@@ -23,10 +23,10 @@ _CLOSE_FRAME = b"\x88\x02\x03\xe8"
 
 
 class Clock:
-    """Seconds for which the server has been listening.
+    """Counts the seconds for which the server has been able to hear its members.
 
-    It advances by at most two ticks between ticks. So while the process is stopped, starved or
-    behind with its reading, it stands still, and no member's silence grows.
+    Between two ticks of the event loop it advances by at most `2 * TICK`. So it stands still while
+    the process is stopped or overloaded, and that time is not held against members as silence.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ def frame(payload: bytes) -> bytes:
     return struct.pack("!BBQ", 0x82, 127, size) + payload
 
 
-class Outlet:
+class Sender:
     """The sending half of a WebSocket. It never waits, so no member can stall another."""
 
     __slots__ = ("_queued", "_transport")
@@ -83,48 +83,55 @@ class Outlet:
 
 @dataclass(slots=True)
 class Connections:
+    """The two connections of one member. `key` ties the second to the first."""
+
     member: int
     key: str
-    control: Outlet
-    pulse: Outlet | None = None
+    control: Sender
+    heartbeat: Sender | None = None
 
 
-class Hub:
+class Driver:
+    """Owns the state machine, its clock, and the connections to which its effects go."""
+
     def __init__(self, public: bool) -> None:
-        self.core = Coordinator(SystemRandom(), public)
+        self.machine = StateMachine(SystemRandom(), public)
         self._public = public
         self.clock = Clock()
         self.events = Counter[str]()
         self._ids = itertools.count()
         self._connections: dict[int, Connections] = {}
-        self._without_pulse: dict[str, Connections] = {}
-        self._last_list: tuple[Message, bytes] | None = None
+        self._without_heartbeat: dict[str, Connections] = {}
+        self._last_fetched: tuple[Message, bytes] | None = None
 
-    async def keep_time(self) -> None:
+    async def run_clock(self) -> None:
+        """Runs the state machine's timers, until it is cancelled."""
         while True:
             await asyncio.sleep(TICK)
             try:
-                effects = self.core.tick(self.clock.tick())
-            except Exception:  # one group's timer must not stop every other's
+                effects = self.machine.tick(self.clock.tick())
+            except Exception:  # a bug in one group's timer must not stop those of the others
                 _log.exception("a timer failed")
-                effects = self.core.effects
+                effects = self.machine.effects
             self.apply(effects)
 
     def stop(self) -> None:
         """Forgets everything, so that closing the connections blames no member."""
-        self.core = Coordinator(SystemRandom())
+        self.machine = StateMachine(SystemRandom())
         self._connections.clear()
 
-    def welcome(self, control: Outlet, hello: Hello) -> int:
+    def welcome(self, control: Sender, hello: Hello) -> int:
+        """Registers a new member, answers its Hello, and returns its id."""
         member = next(self._ids)
         connections = Connections(member, secrets.token_hex(16), control)
-        self._connections[member] = self._without_pulse[connections.key] = connections
-        self.apply(self.core.connect(self.clock.now(), member, hello))
+        self._connections[member] = self._without_heartbeat[connections.key] = connections
+        self.apply(self.machine.connect(self.clock.now(), member, hello))
         control.write(frame(codec.encode(Welcome(connections.key, self._public))))
         return member
 
-    def claim_pulse(self, key: str) -> Connections | None:
-        return self._without_pulse.pop(key, None)
+    def claim_heartbeat(self, key: str) -> Connections | None:
+        """Finds the member that a new heartbeat connection belongs to. A key works only once."""
+        return self._without_heartbeat.pop(key, None)
 
     def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
@@ -136,10 +143,10 @@ class Hub:
                             connections.control.write(data)
                 case Close(member):
                     connections = self._connections.pop(member)
-                    self._without_pulse.pop(connections.key, None)
+                    self._without_heartbeat.pop(connections.key, None)
                     connections.control.close()
-                    if connections.pulse:
-                        connections.pulse.close()
+                    if connections.heartbeat:
+                        connections.heartbeat.close()
                 case Note():
                     self.record(effect)
 
@@ -150,8 +157,9 @@ class Hub:
         _log.log(logging.INFO if routine else logging.WARNING, "%s", note.text, extra=fields)
 
     def _frame(self, message: Message) -> bytes:
+        """Encodes a message. Every member fetches the same long list, so the last one is kept."""
         if not isinstance(message, Roster | Contacts):
             return frame(codec.encode(message))
-        if self._last_list is None or self._last_list[0] is not message:
-            self._last_list = message, frame(codec.encode(message))
-        return self._last_list[1]
+        if self._last_fetched is None or self._last_fetched[0] is not message:
+            self._last_fetched = message, frame(codec.encode(message))
+        return self._last_fetched[1]

@@ -1,4 +1,4 @@
-"""Who may connect: the token, the web origin, and limits on connections that never join."""
+"""Decides who may connect, by token and web origin, and closes connections that never join."""
 
 import asyncio
 import hmac
@@ -12,26 +12,34 @@ from aiohttp.http import HttpProcessingError
 
 from ..protocol import limits
 from ..protocol.access import is_loopback
-from .hub import Clock
+from .driver import Clock
 
-STAY = 45.0  # seconds that a connection may stay open after its last request, unless it joins
+IDLE_TIMEOUT = (
+    45.0  # seconds that a connection may stay open after its last request, unless it joins
+)
 _RESERVED_DESCRIPTORS = 64
 
 
-class Door:
+class ConnectionGuard:
+    """Checks each request, and limits the number and the age of connections that are no member's.
+
+    Without those limits, clients that connect and send nothing could use up the descriptors.
+    """
+
     def __init__(self, clock: Clock, token: str | None, loopback: bool) -> None:
         self._clock = clock
         self._expected = _bytes(f"Bearer {token}") if token else None
         self._loopback = loopback
-        self._outside: dict[asyncio.Transport, float] = {}  # since when, oldest first
+        self._unjoined: dict[asyncio.Transport, float] = {}  # last request, oldest first
         self._transports: set[asyncio.Transport] = set()
 
     def check_origin(self, request: web.BaseRequest) -> None:
-        """Keeps out the pages of other sites, which a browser lets open a WebSocket to anywhere."""
+        """Refuses pages of other sites, because a browser lets a page open a WebSocket anywhere."""
         origin = request.headers.get("Origin")
         if origin is not None and origin.partition("://")[2] != request.host:
             raise web.HTTPForbidden(text="Requests from another web origin are refused.")
-        # A site can also point its own name at 127.0.0.1. Only browsers are open to that trick.
+        # A site can also make its own name resolve to 127.0.0.1 (DNS rebinding), and so pass the
+        # check above. That works only through a browser, so other clients may use any name.
         browser = origin is not None or request.headers.get("User-Agent", "").startswith("Mozilla")
         name = re.sub(r":\d+$", "", request.host).strip("[]")
         if browser and self._loopback and not self._expected and not is_loopback(name):
@@ -47,6 +55,7 @@ class Door:
             )
 
     def check_room(self) -> None:
+        """Refuses a new member with an explanation, shortly before the descriptors run out."""
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         if len(self._transports) + _RESERVED_DESCRIPTORS > descriptors:
             raise web.HTTPServiceUnavailable(
@@ -55,34 +64,36 @@ class Door:
             )
 
     def renew(self, request: web.BaseRequest) -> None:
-        if request.transport in self._outside:
-            del self._outside[request.transport]
-            self._outside[request.transport] = self._clock.now()
+        """Restarts the idle timeout of a connection that has made an authorized request."""
+        if request.transport in self._unjoined:
+            del self._unjoined[request.transport]
+            self._unjoined[request.transport] = self._clock.now()
 
-    def let_in(self, request: web.BaseRequest) -> None:
+    def mark_joined(self, request: web.BaseRequest) -> None:
         """Lifts the time limit from a connection that now belongs to a member."""
         if request.transport:
-            self._outside.pop(request.transport, None)
+            self._unjoined.pop(request.transport, None)
 
     async def sweep(self) -> None:
+        """Closes connections that have been idle for too long. Runs until it is cancelled."""
         while True:
             await asyncio.sleep(1)
-            cutoff = self._clock.now() - STAY
-            while self._outside and next(iter(self._outside.values())) < cutoff:
-                self._turn_away_oldest()
+            cutoff = self._clock.now() - IDLE_TIMEOUT
+            while self._unjoined and next(iter(self._unjoined.values())) < cutoff:
+                self._close_oldest()
 
     def close_all(self) -> None:
         for transport in list(self._transports):
             transport.abort()
 
-    def _turn_away_oldest(self) -> None:
-        transport = next(iter(self._outside))
-        del self._outside[transport]
+    def _close_oldest(self) -> None:
+        transport = next(iter(self._unjoined))
+        del self._unjoined[transport]
         transport.abort()
 
     def handlers(self, server: web.Server) -> Callable[[], web.RequestHandler]:
-        """A protocol factory whose connections the door keeps track of."""
-        door = self
+        """Returns a protocol factory for the listener, which reports each connection to us."""
+        guard = self
 
         class Handler(web.RequestHandler):
             __slots__ = ("_tracked",)
@@ -90,20 +101,20 @@ class Door:
             def connection_made(self, transport: asyncio.BaseTransport) -> None:
                 super().connection_made(transport)
                 self._tracked = transport = cast(asyncio.Transport, transport)
-                door._transports.add(transport)
-                door._outside[transport] = door._clock.now()
-                if len(door._outside) > limits.MAX_UNJOINED:
-                    door._turn_away_oldest()
+                guard._transports.add(transport)
+                guard._unjoined[transport] = guard._clock.now()
+                if len(guard._unjoined) > limits.MAX_UNJOINED:
+                    guard._close_oldest()
 
             def log_exception(self, *args: object, **kwargs: object) -> None:
-                # The error for a request that cannot be parsed quotes it, token and all.
-                # A client that hangs up during its upgrade is no error of ours either.
+                # aiohttp's error for a request that it cannot parse quotes the request, which may
+                # hold the token. A client that hangs up during its upgrade needs no log either.
                 if not isinstance(kwargs.get("exc_info"), HttpProcessingError | ConnectionError):
                     super().log_exception(*args, **kwargs)
 
             def connection_lost(self, exc: BaseException | None) -> None:
-                door._transports.discard(self._tracked)
-                door._outside.pop(self._tracked, None)
+                guard._transports.discard(self._tracked)
+                guard._unjoined.pop(self._tracked, None)
                 super().connection_lost(exc)
 
         loop = asyncio.get_running_loop()

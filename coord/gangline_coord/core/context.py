@@ -1,4 +1,8 @@
-"""The state machine's surroundings: the time, its timers, and the effects that it asks for."""
+"""What the state machine has in place of I/O: the time, timers, and a list of effects.
+
+The rules never touch a socket or a clock. They append effects, which the server then carries out,
+so that a test can run hours of a job in milliseconds and in a fixed order.
+"""
 
 import heapq
 import itertools
@@ -14,20 +18,22 @@ NO_TIMER: Timer = -1
 
 @dataclass(slots=True)
 class Send:
+    """Sends one message to several members, on their control connections."""
+
     members: Sequence[int]
     message: Message
 
 
 @dataclass(slots=True)
 class Close:
-    """Closes both connections of a member that has been forgotten, after what was sent to it."""
+    """Closes both connections of a member, once the earlier messages to it have been sent."""
 
     member: int
 
 
 @dataclass(slots=True)
 class Note:
-    """Something to log and to count."""
+    """Logs an event, and counts it in the metrics."""
 
     event: str  # "formed", "refused", or how a generation ended
     group: str | None
@@ -37,7 +43,9 @@ class Note:
 Effect = Send | Close | Note
 
 
-class World:
+class Context:
+    """The first argument of every rule that needs the time, a timer or an effect."""
+
     def __init__(self, random: Random, public: bool) -> None:
         self.random = random
         self.public = public  # the coordinator listens beyond loopback
@@ -54,6 +62,7 @@ class World:
         self.effects.append(Note(event, group, text))
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
+        """Runs `action` in the first tick at or after `when`, unless it is cancelled."""
         timer = next(self._timers)
         self._actions[timer] = action
         heapq.heappush(self._due, (when, timer))
