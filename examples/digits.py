@@ -59,7 +59,7 @@ def forward(xp: ModuleType, weights: list[Array], images: Array) -> tuple[Array,
 
 
 def gradients(xp: ModuleType, weights: list[Array], images: Array, labels: Array) -> list[Array]:
-    """Of the cross-entropy, summed over the images."""
+    """Returns the gradients of the cross-entropy, summed over the images."""
     hidden, chances = forward(xp, weights, images)
     outer = chances - (labels[:, None] == xp.arange(10))
     inner = (outer @ weights[2].T) * (1 - hidden**2)
@@ -77,7 +77,7 @@ class Worker:
     def __init__(self, xp: ModuleType, data: Digits, epochs: int, doomed: bool = False) -> None:
         self.xp, self.data, self.epochs, self.doomed = xp, data, epochs, doomed
         self.batches = len(self.data.labels) // BATCH
-        self.last_step = time.monotonic()  # when it finished
+        self.last_step = time.monotonic()  # when the latest step finished
         self.failed = False
 
     def train(self, group: gangline.Group, state: State) -> None:
@@ -138,7 +138,7 @@ def main() -> None:
         launcher = [sys.executable, "-m", "gangline", "run", "-n", "4", "--min-size", "3"]
         os.execv(sys.executable, [*launcher, __file__, *sys.argv[1:]])
 
-    logging.getLogger("gangline").setLevel(logging.ERROR)  # rank 0 tells the story for all
+    logging.getLogger("gangline").setLevel(logging.ERROR)  # rank 0 prints the failures itself
     # The launcher starts a replacement without a rank, so only one worker ever dies.
     doomed = os.environ.get("GANGLINE_RANK") == "2" and not options.undisturbed
     worker = Worker(xp, Digits.load(xp), options.epochs, doomed)

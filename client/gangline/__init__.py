@@ -1,7 +1,9 @@
 """Gangline lets Python processes find each other, wait for each other and reduce arrays together.
 
-with gangline.join() as group:
-    group.all_reduce(gradient, op="mean")
+Start this in several processes, as `gangline run -n 4 script.py` does:
+
+    with gangline.join() as group:
+        group.all_reduce(gradient, op="mean")
 """
 
 from importlib import import_module as _import_module
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
     from gangline.launch import run
 else:
     # The rest loads on first use, so that the launcher starts its tasks without importing numpy.
-    _HOMES = {
+    _DEFINED_IN = {
         "Group": "_ops.group",
         "join": "_ops.group",
         "TaskInfo": "_ops.group_base",
@@ -48,8 +50,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in _MODULES:
             return _import_module(f"gangline.{name}")
-        if name in _HOMES:
-            return getattr(_import_module(f"gangline.{_HOMES[name]}"), name)
+        if name in _DEFINED_IN:
+            return getattr(_import_module(f"gangline.{_DEFINED_IN[name]}"), name)
         raise AttributeError(f"module 'gangline' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,6 +1,10 @@
 """LightGBM's own distributed training, carried over a group in place of its sockets.
 
-booster = gangline.lightgbm.train(group, {"objective": "binary"}, lightgbm.Dataset(x, y))
+    booster = gangline.lightgbm.train(group, {"objective": "binary"}, lightgbm.Dataset(x, y))
+
+LightGBM lets a program supply its two collectives, reduce-scatter and all-gather, as C callbacks.
+This module implements them with the group. It also checks that the members build the same model,
+since LightGBM itself does not notice when their parameters or bins differ.
 """
 
 import ctypes
@@ -27,11 +31,13 @@ _Reducer = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_int32)
 _ReduceScatter = ctypes.CFUNCTYPE(None, *_Buffer, c_int, *_Blocks, *_Buffer, POINTER(_Reducer))
 _AllGather = ctypes.CFUNCTYPE(None, *_Buffer, *_Blocks, *_Buffer)
 
-# Of a saved model. Others may differ between members: the voting learner's internal_value does.
+# The lines of a saved model that decide its predictions. Other lines may differ between members,
+# as internal_value does under the voting learner.
 _PREDICTIVE_LINES = re.compile(
     r"^(?:objective|feature_names|feature_infos|split_feature|threshold|leaf_value)=.*", re.M
 )
 
+# Datasets that `train` has constructed. Their bins are the same on all members.
 _binned_together: "weakref.WeakSet[lightgbm.Dataset]" = weakref.WeakSet()
 
 
@@ -64,7 +70,8 @@ def train(
         _binned_together.add(dataset)
         return booster
 
-    # On the main thread, Ctrl-C would be raised on the way into a callback, where ctypes drops it.
+    # Training runs on a thread of its own. On the main thread, KeyboardInterrupt would be raised
+    # inside a callback from C, where ctypes discards it.
     with ThreadPoolExecutor(1, "gangline-lightgbm") as thread:
         training = thread.submit(work)
         try:
@@ -76,7 +83,10 @@ def train(
 
 
 def _distributed(params: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """Without `num_machines` and a parallel learner, each member would silently train alone."""
+    """Returns `params` with the settings for distributed training, and refuses any that conflict.
+
+    Without `num_machines` and a parallel learner, each member would silently train alone.
+    """
     params = dict(params)
 
     def take(name: str, default: object = None) -> Any:
@@ -104,6 +114,7 @@ def _check_bins(dataset: "lightgbm.Dataset") -> None:
 
 
 def _check_same_model(group: Group, booster: "lightgbm.Booster") -> None:
+    """Compares the members' models by digest, and raises on all of them if any differs."""
     lines = _PREDICTIVE_LINES.findall(booster.model_to_string(num_iteration=-1))
     lines.append(repr(booster.pandas_categorical))  # what each category's code stands for
     digests = group.exchange(hashlib.sha256("\n".join(lines).encode()).digest())
@@ -116,11 +127,12 @@ def _check_same_model(group: Group, booster: "lightgbm.Booster") -> None:
 
 
 class _Network:
-    """The calling thread's LightGBM network, for the length of a `with` block.
+    """Makes the group LightGBM's network on the calling thread, for the length of a `with` block.
 
-    A callback cannot raise, nor tell LightGBM that it failed. So the first error is kept for
-    `check`, and from then on every output is filled with ones. That makes each length -1, at which
-    LightGBM throws, and each number NaN, with which it finds no split.
+    A C callback can neither raise nor tell LightGBM that it failed. So the first error is kept for
+    `check` to raise, and from then on every output is filled with 0xFF bytes. LightGBM reads those
+    as a length of -1, at which it throws, or as NaN, with which it finds no split. Either way, the
+    round ends soon.
     """
 
     def __init__(self, group: Group) -> None:
@@ -177,6 +189,7 @@ class _Network:
         self._attempt(fill, target, mine)
 
     def _attempt(self, fill: Callable[[], None], target: int, size: int) -> None:
+        """Calls `fill`. If it fails, or an earlier one did, fills the output with 0xFF instead."""
         if self._error is None:
             try:
                 return fill()
@@ -186,7 +199,7 @@ class _Network:
 
 
 class _AfterIteration:
-    """Stops a training that has failed, and gives every member the same metrics."""
+    """A LightGBM callback that raises the network's error, and averages the metrics."""
 
     def __init__(self, network: _Network) -> None:
         self._network = network
@@ -195,7 +208,7 @@ class _AfterIteration:
     def __call__(self, env: Any) -> None:
         self._network.check()
         group = self._network.group
-        if env.iteration == env.begin_iteration:  # so that a mistake costs one round, and not all
+        if env.iteration == env.begin_iteration:  # find a mismatch now, not after the last round
             _check_same_model(group, env.model)
         if results := env.evaluation_result_list:
             means = group.all_reduce(np.array([result[2] for result in results], float), "mean")
@@ -204,7 +217,7 @@ class _AfterIteration:
 
 def _with_value(result: Any, value: float) -> Any:
     fields = (*result[:2], value, *result[3:])
-    return fields if type(result) is tuple else type(result)(*fields)  # plain in older releases
+    return fields if type(result) is tuple else type(result)(*fields)  # a tuple in old releases
 
 
 def _bytes_at(address: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:

@@ -1,4 +1,9 @@
-"""Gangline on Ray: a gang of actors on a placement group."""
+"""Runs a function in a gang of Ray actors, which form a Gangline group.
+
+Each attempt reserves a placement group with one bundle of resources for each task, so that either
+all the tasks start or none does. Removing the placement group kills its actors, which is how an
+attempt is stopped.
+"""
 
 import logging
 import math
@@ -48,7 +53,8 @@ def run(
             "call gangline.ray.run() in a Ray job, or inside a remote function"
         )
     try:
-        # As bytes, since arrays straight from the object store could not be reduced in place.
+        # Pickled here, because Ray would give the tasks read-only arrays from its object store, and
+        # those cannot be reduced in place.
         work = ray.put(ray.cloudpickle.dumps((fn, args)))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"fn and args cannot be sent to Ray's workers: {error}") from error
@@ -65,7 +71,7 @@ def run(
 
 
 def _bundle(resources: Mapping[str, float]) -> dict[str, float]:
-    """One task's resources, under Ray's names."""
+    """Returns one task's resources under Ray's names."""
     for kind, amount in resources.items():
         if not isinstance(amount, int | float) or not 0 <= amount < math.inf:
             raise ValueError(f"resources[{kind!r}] must be a number, 0 or more, not {amount!r}")
@@ -76,6 +82,7 @@ def _bundle(resources: Mapping[str, float]) -> dict[str, float]:
 
 
 def _wait_until_placed(placement: Any, bundle: dict[str, float], n: int, timeout: float) -> None:
+    """Waits for resources that are in use, but raises if the cluster is too small for the gang."""
     ready = placement.ready()
     warned = False
     while not ray.wait([ready], timeout=timeout)[0]:
@@ -91,6 +98,7 @@ def _wait_until_placed(placement: Any, bundle: dict[str, float], n: int, timeout
 
 
 def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
+    """Returns how many tasks fit on a node."""
     # Rounded, or 7 / 0.07 would come to 99.
     return min(int(round(node.get(kind, 0) / amount, 4)) for kind, amount in bundle.items())
 
@@ -100,14 +108,16 @@ def _run_actors(
 ) -> Iterator[Outcome]:
     """Yields the tasks' outcomes as they come."""
     custom = dict(bundle)
-    member = ray.remote(
+    actor_class = ray.remote(
         num_cpus=custom.pop("CPU", 0),
         num_gpus=custom.pop("GPU", 0),
         memory=custom.pop("memory", None),
         resources=custom,
-    )(_Member)
-    places = [PlacementGroupSchedulingStrategy(placement, rank) for rank in range(settings["size"])]
-    actors = [member.options(scheduling_strategy=place).remote() for place in places]
+    )(_TaskActor)
+    strategies = [
+        PlacementGroupSchedulingStrategy(placement, rank) for rank in range(settings["size"])
+    ]
+    actors = [actor_class.options(scheduling_strategy=strategy).remote() for strategy in strategies]
     ranks = {actor.run.remote(work, rank, settings): rank for rank, actor in enumerate(actors)}
     while ranks:
         ready, _ = ray.wait(list(ranks), timeout=1.0)
@@ -130,7 +140,9 @@ def _run_actors(
             yield Outcome(rank, cause)
 
 
-class _Member:
+class _TaskActor:
+    """The actor that runs one task."""
+
     def run(self, work: bytes, rank: int, settings: dict[str, Any]) -> Outcome:
         given = ray.get_runtime_context().get_accelerator_ids()
         devices = {kind.lower(): names for kind, names in given.items() if names}

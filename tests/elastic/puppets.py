@@ -45,7 +45,7 @@ def puppet(settings):
 
 
 def puppet_that_stalls_in_transfer(settings):
-    """The first time that it is sent a state, it takes the outline and waits for the test."""
+    """The first time that it is sent a state, it takes the header and waits for the test."""
     broadcast = _snapshot._broadcast_bytes
 
     def stall(*args):
@@ -74,14 +74,14 @@ def step(group, state):
 
 
 def step_alone(group, state):
-    """As when an all-reduce has returned on this member, and will fail on the others."""
+    """Commits a step here alone, as when an all-reduce returns here and fails on the others."""
     state["step"] += 1
     state["total"] += 1
     state.commit()
 
 
 def meet(group, state):
-    """Fails in an ended generation. A step might still finish, on bytes that had been sent."""
+    """Makes a call that must fail in an ended generation, where a step might still finish."""
     group.barrier()
 
 

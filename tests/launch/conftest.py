@@ -76,7 +76,7 @@ class Program:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def embedded_coordinator(self):
-        """Waits for it, since the tasks may be running before the coordinator's reaper is."""
+        """Waits for the coordinator's process, which may start later than the tasks."""
         while True:
             for process in self.descendants():
                 if process.cmdline()[1:2] == ["-P"]:

@@ -101,12 +101,12 @@ def test_the_token_is_in_no_log_and_no_page(cluster, spark_home):
 def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
     from gangline.spark._cluster import Slots
 
-    door = str(tmp_path / "door")
+    socket_path = str(tmp_path / "socket")
 
     def count_rows(group, batches):
         rows = group.all_reduce(np.array([batches.read_all().num_rows])).item()
         if group.rank == 0:
-            with Client(door) as test:
+            with Client(socket_path) as test:
                 test.send((group.size, rows))
                 if test.recv() == "fail":
                     raise RuntimeError("as told")
@@ -116,7 +116,7 @@ def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
     context, data = cluster.sparkContext, cluster.range(1000, numPartitions=4)
     scala = context._jsc.sc()
     options = {"data": data, "min_size": 2, "max_restarts": 2, "slot_timeout": 0}
-    with ThreadPoolExecutor() as pool, Listener(door) as listener:
+    with ThreadPoolExecutor() as pool, Listener(socket_path) as listener:
         job = pool.submit(gangline.spark.run, count_rows, 4, **options)
         with listener.accept() as task:
             assert task.recv() == (4, 1000)
@@ -135,18 +135,18 @@ def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
 
 def test_a_stage_whose_slots_go_before_it_starts_does_not_wait_for_ever(cluster, tmp_path, caplog):
     """It comes last, since it leaves the cluster with one executor."""
-    door = str(tmp_path / "door")
+    socket_path = str(tmp_path / "socket")
 
     def upstream(batches):
-        with contextlib.suppress(FileNotFoundError), Client(door) as test:
-            test.poll(60)  # only the first attempt finds the door
+        with contextlib.suppress(FileNotFoundError), Client(socket_path) as test:
+            test.poll(60)  # only the first attempt finds the test listening
         yield from batches
 
     data = cluster.range(9, numPartitions=1).mapInArrow(upstream, "id long")
     scala = cluster.sparkContext._jsc.sc()
     options = {"data": data, "min_size": 2, "max_restarts": 1, "slot_timeout": 0}
     with ThreadPoolExecutor() as pool:
-        with Listener(door) as listener:
+        with Listener(socket_path) as listener:
             job = pool.submit(gangline.spark.run, lambda group, _: group.size, 4, **options)
             held = listener.accept()
         with held:

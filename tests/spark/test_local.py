@@ -201,10 +201,12 @@ def test_peers_hear_of_a_failure_while_the_task_s_next_batch_is_still_being_read
         reading.wait()
         raise KeyError("no shard")
 
-    monkeypatch.setattr(_task, "_place", lambda context: {"rank": 0})
+    monkeypatch.setattr(_task, "_task_settings", lambda context: {"rank": 0})
     with Coordinator() as coordinator, ThreadPoolExecutor() as pool:
         settings = {"address": coordinator.address, "token": coordinator.token, "size": 2}
-        pool.submit(list, _task.Task(fail, (), settings, batch.schema).with_rows(slow_source()))
+        pool.submit(
+            list, _task.AttemptWork(fail, (), settings, batch.schema).with_rows(slow_source())
+        )
         try:
             with (
                 gangline.join(**settings, rank=1, call_timeout=20) as peer,

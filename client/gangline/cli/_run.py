@@ -1,4 +1,7 @@
-"""`gangline run`."""
+"""The flags of `gangline run`, and the checks that they make sense together.
+
+The launcher is imported inside the functions, so that the other commands start without loading it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ import typer
 if TYPE_CHECKING:
     from gangline.launch._job.model import Job
 
-# Whatever follows the script or command is its own.
+# Options after the script or command are passed to it, and are not read as the launcher's.
 SETTINGS = {"allow_interspersed_args": False}
 
 _RESTARTS, _RESOURCES, _MACHINES, _OUTPUT = "Restarts", "Resources", "Several machines", "Output"
@@ -48,10 +51,10 @@ def run(
     ] = None,
     min_size: Annotated[
         int | None,
-        _option(_RESTARTS, "Replace only a dead process; this many may carry on.", min=1),
+        _option(_RESTARTS, "Replace only dead processes, and go on with this many.", min=1),
     ] = None,
     spares: Annotated[
-        int | None, _option(_RESTARTS, "Extra processes that wait for a place.", min=0)
+        int | None, _option(_RESTARTS, "Extra processes that wait to replace a member.", min=0)
     ] = None,
     max_backoff: Annotated[
         float, _option(_RESTARTS, "The longest pause before a restart, in seconds.", min=0)
@@ -91,8 +94,8 @@ def run(
     """Start a gang of processes, and stop or restart them as one."""
     from gangline.launch._job.file import read_job_file
     from gangline.launch._job.model import LaunchError
-    from gangline.launch._runners.command import Options, launch
-    from gangline.launch._supervision.supervisor import Handling
+    from gangline.launch._runners.command import LaunchOptions, launch
+    from gangline.launch._supervision.supervisor import TaskOptions
 
     try:
         _check_flags(context.params)
@@ -102,10 +105,10 @@ def run(
             amounts = _amounts(resource or (), gpu=gpus_per_task, cpu=cpus_per_task)
             described = _gang(context.params, amounts)
         shown = None if show is None else frozenset(show.replace(", ", ",").split(",")) - {""}
-        handling = Handling(grace, log_dir, shown)
+        task_options = TaskOptions(grace, log_dir, shown)
         shared_size = size if size != (n or 1) else None
-        options = Options(
-            handling, max_backoff, coordinator_timeout, discovery or (), address, shared_size
+        options = LaunchOptions(
+            task_options, max_backoff, coordinator_timeout, discovery or (), address, shared_size
         )
         status = launch(described, options)
     except LaunchError as error:
@@ -148,6 +151,7 @@ def _check_flags(flags: dict[str, Any]) -> None:
 
 
 def _amounts(pairs: Sequence[str], **flags: float | None) -> dict[str, float]:
+    """Merges --resource KIND=AMOUNT with the flags for GPUs and cores."""
     from gangline.launch._job.model import LaunchError
 
     amounts = {kind: amount for kind, amount in flags.items() if amount is not None}
@@ -163,6 +167,7 @@ def _amounts(pairs: Sequence[str], **flags: float | None) -> dict[str, float]:
 
 
 def _gang(flags: dict[str, Any], amounts: dict[str, float]) -> "Job":
+    """Makes the job that the flags describe, when there is no job file."""
     from gangline.launch._job.model import DEFAULT_RESTARTS, Role, job_of_gang, resolve_command
 
     n, spares, min_size = flags["n"] or 1, flags["spares"] or 0, flags["min_size"]

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _REFRESH = 2.0  # seconds between answers with --watch
 _TIMEOUT = 10.0  # seconds to wait for the coordinator
-_ROWS = 20  # members of each group, unless one group is asked for
-_PAST = 3  # generations, likewise
+_ROWS = 20  # how many members of each group are shown, without --group
+_PAST = 3  # how many past generations of each group are shown, without --group
 _STYLES = {
     "running": "green",
     "working": "green",
@@ -35,7 +35,7 @@ _STYLES = {
 
 
 class _NoStatus(Exception):
-    """Says why the coordinator gave no status."""
+    """The coordinator gave no status. The message tells the user why."""
 
 
 def status(
@@ -100,6 +100,7 @@ def _fetch(address: str, token: str | None, group: str | None) -> Status:
 
 
 def _text(text: str, style: str = "") -> Text:
+    """Returns literal text. Members choose names and messages, so controls in them are escaped."""
     from rich.text import Text
 
     return Text(printable(text), style)
@@ -131,16 +132,16 @@ def _render(answer: Status, only: str | None) -> Iterator[RenderableType]:
 
 
 def _heading(group: GroupStatus) -> Text:
-    seated = sum(member.rank is not None for member in group.members)
-    facts = []
+    size = sum(member.rank is not None for member in group.members)
+    details = []
     if group.generation is not None:
-        facts.append(f"generation {group.generation}, epoch {group.epoch}, size {seated}")
-    if waiting := len(group.members) - seated:
-        facts.append(f"{waiting} waiting")
+        details.append(f"generation {group.generation}, epoch {group.epoch}, size {size}")
+    if waiting := len(group.members) - size:
+        details.append(f"{waiting} waiting")
     if group.job is not None:
-        facts.append(f"job {group.job}")
+        details.append(f"job {group.job}")
     state = _text(f"  {group.state}  ", _STYLES.get(group.state, "dim"))
-    return _text("") + _text(group.name, "bold") + state + _text(", ".join(facts))
+    return _text("") + _text(group.name, "bold") + state + _text(", ".join(details))
 
 
 def _table(members: list[MemberStatus]) -> RenderableType:

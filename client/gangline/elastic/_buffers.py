@@ -1,4 +1,7 @@
-"""Makes, copies and downloads arrays of numpy, cupy and torch alike."""
+"""Allocates, copies and transfers the arrays of a snapshot, whether of numpy, cupy or torch.
+
+cupy and torch are optional and slow to load, so neither is imported until an array needs it.
+"""
 
 import importlib
 import sys
@@ -15,7 +18,7 @@ from gangline._ops.memory import Array
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     """Everything about an array but its values."""
 
     library: str
@@ -31,7 +34,7 @@ def is_array(value: object) -> bool:
 
 
 def check(array: Array) -> None:
-    """Raises TypeError for an array whose bytes are not the whole of it."""
+    """Raises TypeError for an array that cannot be rebuilt from its bytes, such as a sparse one."""
     if not is_tensor(array):
         if array.dtype.kind not in "biufc":
             codec.encode(np.empty(0, array.dtype))
@@ -41,24 +44,25 @@ def check(array: Array) -> None:
         raise TypeError(f"cannot send a tensor on the device {array.device}")
 
 
-def spec_of(array: Array) -> Spec:
+def spec_of(array: Array) -> ArraySpec:
     if is_tensor(array):
         dtype = str(array.dtype).removeprefix("torch.")
-        return Spec("torch", dtype, tuple(array.shape), array.is_cuda, array.requires_grad)
+        return ArraySpec("torch", dtype, tuple(array.shape), array.is_cuda, array.requires_grad)
     dtype = "bfloat16" if array.dtype.type.__name__ == "bfloat16" else array.dtype.str
     on_gpu = not isinstance(array, np.ndarray)
-    return Spec("cupy" if on_gpu else "numpy", dtype, array.shape, on_gpu)
+    return ArraySpec("cupy" if on_gpu else "numpy", dtype, array.shape, on_gpu)
 
 
 def gpu_of(array: Array) -> int | None:
+    """Returns the index of the array's GPU, or None if it is in host memory."""
     if is_tensor(array):
         index: int | None = array.device.index
         return index
     return None if isinstance(array, np.ndarray) else int(array.device.id)
 
 
-def empty(spec: Spec, gpu: int | None) -> Array:
-    """A contiguous array. If it belongs on a GPU, it is on this one, or else the current one."""
+def empty(spec: ArraySpec, gpu: int | None) -> Array:
+    """Allocates a contiguous array. One for a GPU goes on `gpu`, or else on the current GPU."""
     library = importlib.import_module(spec.library)
     if spec.library == "torch":
         device = library.device("cuda", gpu) if spec.on_gpu else "cpu"
@@ -85,7 +89,7 @@ def copy(target: Array, source: Array) -> None:
 
 
 def synchronize(arrays: Iterable[Array]) -> None:
-    """Waits for every stream of the GPUs that they are on."""
+    """Waits for every stream of each GPU that holds one of the arrays."""
     for tensor, gpu in {(is_tensor(array), gpu_of(array)) for array in arrays}:
         if gpu is not None and tensor:
             sys.modules["torch"].cuda.synchronize(gpu)
@@ -94,7 +98,7 @@ def synchronize(arrays: Iterable[Array]) -> None:
 
 
 def download(array: Array) -> Bytes:
-    """The bytes of an array made by `empty`: a view if it is in host memory, and else a copy."""
+    """Returns the bytes of an array from `empty`: a view of host memory, or a copy from a GPU."""
     if is_tensor(array):
         host = _flat_bytes(array).cpu().numpy()
     else:
@@ -104,7 +108,7 @@ def download(array: Array) -> Bytes:
 
 
 def upload(array: Array, data: Bytes) -> None:
-    """Writes the copy that `download` gave back to its GPU."""
+    """Copies bytes from the host into an array on a GPU. It is the reverse of `download`."""
     if is_tensor(array):
         _flat_bytes(array).copy_(sys.modules["torch"].from_numpy(data))
     else:

@@ -1,14 +1,19 @@
-"""One member's way through the generations of an elastic job.
+"""The loop that takes one member through the generations of an elastic job.
 
-Each generation begins with an exchange of offers, from which all members draw one conclusion:
+Each generation begins with an exchange in which every member reports the version of its snapshot,
+if it has one. All members see the same reports, so all act on the same row of this table:
 
-    nobody holds a snapshot                       the job fails
-    one snapshot has failed too often             the job fails
-    all hold the newest                           each rolls back to its own
-    otherwise                                     a holder of the newest broadcasts it
+    no member has a snapshot                   the state is lost, and the job fails
+    the newest has failed too many times       the job fails with the last of those failures
+    every member has the newest                each rolls back to its own copy
+    otherwise                                  a member that has the newest broadcasts it
 
-In a job's first generation, each member holds the values that it was given, and rank 0's count as
-the newest. A member that misses a generation no longer holds anything.
+In a job's first generation each member's snapshot is the values that it was given, and rank 0's
+counts as the newest. A member that has missed a generation reports no snapshot, because the others
+may have committed without it.
+
+The generation then runs `train`, and ends with a barrier that tells the coordinator that the job
+has finished. If it fails before that, the member joins the next generation.
 """
 
 import logging
@@ -31,41 +36,47 @@ T = TypeVar("T")
 
 _log = logging.getLogger("gangline")
 
-# After these, the same members may well do the same again.
+# The same members can go on after these failures and may repeat them, so retries are limited.
 _MAY_RECUR = ("mismatch", "timeout", "aborted", "link")
 
 
 class _Dismissed(GroupFinished, SystemExit):
-    """Uncaught, it ends a spare with status 0, before the script can save an untrained state."""
+    """Raised on a member that the job finished without.
+
+    It is also a `SystemExit`. So if it is not caught, the process ends with status 0 before the
+    script can save a state that was never trained.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
         self.code = 0
 
 
-class _Stamp(NamedTuple):
-    """Orders snapshots. Two with equal stamps are equal."""
+class _Version(NamedTuple):
+    """The age of a snapshot. A later one compares greater, and equal ones hold equal values."""
 
     generation: int
     commits: int  # in that generation
     origin: int  # the generation's id, since a restarted coordinator may use a number again
 
 
-class _Streak(msgspec.Struct, frozen=True):
-    """Failures in a row that left the snapshot the same, and the last of them."""
+class _FailureStreak(msgspec.Struct, frozen=True):
+    """The failures in a row during which the snapshot did not change, and the last of them."""
 
-    checksum: int
+    checksum: int  # of that snapshot
     length: int = 0
     outage: float = 0.0  # seconds lost to broken links, after the first
-    links: int = 0  # how many of the failures were those
-    spent: bool = False  # whether the last failure was one too many
+    links: int = 0  # how many of the failures were broken links
+    spent: bool = False  # whether the retries are used up
     message: str = ""
     error: dict[str, Any] = {}
 
 
-class _Offer(msgspec.Struct, frozen=True):
-    stamp: _Stamp | None
-    streak: _Streak | None
+class _StateReport(msgspec.Struct, frozen=True):
+    """What each member tells the others at the start of a generation."""
+
+    version: _Version | None = msgspec.field(name="stamp")  # its released name on the wire
+    streak: _FailureStreak | None
     size: int | None
     grow: bool
     function: str  # the name of `train`
@@ -82,11 +93,15 @@ def run(
 ) -> T:
     """Calls `train(group, state)` in each generation, until it has returned on every member.
 
-    Returns what it returned. Takes the settings of `join`. With `grow`, members that wait are
-    admitted at the next commit, and otherwise when a generation fails. From one state, a mismatch,
-    timeout or abort is retried `max_retries` times, and a broken link for `join_timeout`; then it
-    is raised on every member. This member's own exception is never retried. If the job ends without
-    this member, it raises a `GroupFinished` which, uncaught, ends the process with status 0.
+    Returns what `train` returned, and takes the settings of `join`. With `grow`, members that are
+    waiting are admitted at the next commit. Without it, they are admitted when a generation fails.
+
+    While the committed state stays the same, a mismatch, timeout or abort is retried `max_retries`
+    times, and a broken link is retried for `join_timeout` seconds. After that the error is raised
+    on every member. An exception that `train` itself raises on this member is never retried.
+
+    If the job finishes without this member, `GroupFinished` is raised. If that is not caught, it
+    ends the process with status 0.
     """
     if not callable(train) or not isinstance(state, State):
         given = f"{type(train).__name__} and {type(state).__name__}"
@@ -95,12 +110,14 @@ def run(
         raise ValueError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}")
     session = open_session(replace(resolve(address, settings), spare=True))
     try:
-        return _Member(session, train, state, bool(grow), max_retries).run()
+        return _ElasticLoop(session, train, state, bool(grow), max_retries).run()
     finally:
         session.close()
 
 
-class _Member(Generic[T]):
+class _ElasticLoop(Generic[T]):
+    """One call of `run`, with what it remembers from one generation to the next."""
+
     def __init__(
         self,
         session: Session,
@@ -114,18 +131,18 @@ class _Member(Generic[T]):
         self._state = state
         self._grow = grow
         self._max_retries = max_retries
-        self._stamp: _Stamp | None = None
-        self._streak: _Streak | None = None
-        self._failure: GroupAborted | None = None  # the end of its last generation
+        self._version: _Version | None = None
+        self._streak: _FailureStreak | None = None
+        self._failure: GroupAborted | None = None  # what ended this member's last generation
         self._results: list[T] = []  # what `train` returned in that generation, if it did
-        self._growing: Group | None = None  # the group, if it would take in more members
+        self._growing: Group | None = None  # the group, if commits may admit more members
 
     def run(self) -> T:
         self._state._begin(self._committed)
         try:
             while group := self._join():
                 try:
-                    if self._take_part(group):
+                    if self._run_generation(group):
                         break
                 except BaseException as error:
                     group.__exit__(type(error), error, error.__traceback__)
@@ -135,7 +152,7 @@ class _Member(Generic[T]):
             self._state._end()
 
     def _join(self) -> Group | None:
-        """Returns None if the job has finished, with this member's part in it done."""
+        """Joins the next generation. Returns None if the job is over and `train` had returned."""
         try:
             return join_next(self._session)
         except GroupFinished as finished:
@@ -149,14 +166,14 @@ class _Member(Generic[T]):
             message = f"{error}. The last generation ended because {self._failure.args[0]}"
             raise JoinError(message) from self._failure
 
-    def _take_part(self, group: Group) -> bool:
-        """Returns whether this generation finished the job."""
+    def _run_generation(self, group: Group) -> bool:
+        """Agrees on the state and calls `train`. Returns whether that finished the job."""
         membership = self._session.membership
         assert membership is not None
         self._results.clear()
         began = time.monotonic()
         try:
-            fatal = self._adopt(group, membership)
+            fatal = self._agree_on_state(group, membership)
             if fatal is None:
                 self._results.append(self._train(group, self._state))
             finish_job(group, "the end of elastic.run")
@@ -164,7 +181,9 @@ class _Member(Generic[T]):
             self._failure = resize.with_traceback(None)
             return False
         except GroupAborted as error:
-            membership.raised(error)  # matters only if the error is about another group
+            # The error may be about some other group that `train` uses. Reporting it then ends this
+            # generation as the member's own exception. If this one has ended, it does nothing.
+            membership.raised(error)
             verdict = membership.error()
             if (verdict.reason, verdict.rank) == ("raised", group.rank):
                 raise
@@ -174,49 +193,51 @@ class _Member(Generic[T]):
             raise fatal
         return True
 
-    def _adopt(self, group: Group, membership: Membership) -> GroupAborted | None:
+    def _agree_on_state(self, group: Group, membership: Membership) -> GroupAborted | None:
         """Makes the state the same on all members, or returns the failure that ends the job."""
         formed, snapshot = membership.formed, self._state._snapshot
         skipped = self._failure and formed.generation > self._failure.generation + 1
-        if self._stamp is None and not formed.resumed:
-            self._stamp = _Stamp(formed.generation, -1, -formed.rank)
-        elif skipped or self._session.stood_by or not snapshot.whole:
-            self._stamp = None
+        if self._version is None and not formed.resumed:
+            # A new job. The version is below that of any commit, and highest on rank 0.
+            self._version = _Version(formed.generation, -1, -formed.rank)
+        elif skipped or self._session.stood_by or not snapshot.complete:
+            self._version = None
         size = self._session.settings.size
         function = getattr(self._train, "__qualname__", type(self._train).__qualname__)
-        mine = _Offer(self._stamp, self._streak, size, self._grow, function)
-        offers = msgspec.convert(group.exchange(msgspec.to_builtins(mine)), list[_Offer])
+        mine = _StateReport(self._version, self._streak, size, self._grow, function)
+        reports = msgspec.convert(group.exchange(msgspec.to_builtins(mine)), list[_StateReport])
 
-        stamps = [offer.stamp for offer in offers]
-        if not any(stamps):
+        versions = [report.version for report in reports]
+        if not any(versions):
             raise GanglineError(
                 f"the state of group {self._session.settings.group!r} is lost: no member of "
                 f"generation {formed.generation} was in the one before. Start again under a new "
                 "`job` id, from a checkpoint if there is one"
             ) from self._failure
-        root = stamps.index(max(filter(None, stamps)))
-        if not any(offer.stamp and offer.function == function for offer in offers):
+        root = versions.index(max(filter(None, versions)))
+        if not any(report.version and report.function == function for report in reports):
             raise GanglineError(
                 f"this member came to run {function}, and group {self._session.settings.group!r} "
-                f"is running {offers[root].function}; give each elastic.run() a `group` of its own"
+                f"is running {reports[root].function}; give each elastic.run() a `group` of its own"
             )
-        streak = self._streak = offers[root].streak
+        streak = self._streak = reports[root].streak
         if streak and streak.spent:
             error = aborted(streak.message, **streak.error)
             error.add_note(f"elastic.run gave up: it failed {streak.length} times from one state")
             return error
-        if len(set(stamps)) > 1:
+        if len(set(versions)) > 1:
             snapshot.share(group, root, self._state._originals.gpu)
-        self._stamp = _Stamp(formed.generation, 0, formed.generation_id)
+        self._version = _Version(formed.generation, 0, formed.generation_id)
         self._state._roll_back()
 
-        room = min(offer.size or limits.MAX_MEMBERS for offer in offers) - group.size
-        self._growing = group if room and offers[root].grow else None
+        room = min(report.size or limits.MAX_MEMBERS for report in reports) - group.size
+        self._growing = group if room and reports[root].grow else None
         return None
 
     def _committed(self) -> None:
-        assert self._stamp is not None
-        self._stamp = self._stamp._replace(commits=self._stamp.commits + 1)
+        """Counts a commit. In a growing group, also ends the generation if spares are waiting."""
+        assert self._version is not None
+        self._version = self._version._replace(commits=self._version.commits + 1)
         if group := self._growing:
             group.barrier("commit")
             if group.spares:
@@ -224,6 +245,7 @@ class _Member(Generic[T]):
                 raise _Resize(message, generation=group.generation, rank=None, reason="resize")
 
     def _failed(self, error: GroupAborted, lasted: float) -> None:
+        """Logs a generation's failure, and counts it against the retries if it may recur."""
         self._failure = error
         level = logging.INFO if error.reason == "resize" else logging.WARNING
         _log.log(level, "generation %d has ended: %s", error.generation, error.args[0])
@@ -231,17 +253,18 @@ class _Member(Generic[T]):
             return
         checksum, streak = self._state._snapshot.checksum(), self._streak
         if streak is None or streak.checksum != checksum:
-            streak = _Streak(checksum)
+            streak = _FailureStreak(checksum)
         streak = replace(streak, length=streak.length + 1, message=error.args[0], error=vars(error))
         if error.reason == "link":  # a network may heal, so it gets as long as a lost member does
             outage = streak.outage + lasted if streak.links else 0.0
             streak = replace(streak, outage=outage, links=streak.links + 1)
         excess = streak.length - streak.links - self._max_retries
-        if excess > 2:  # the members cannot even agree to give up
+        # Members give up together in the next exchange. If that keeps failing too, give up alone.
+        if excess > 2:
             raise error
         spent = excess > 0 or streak.outage > self._session.settings.join_timeout
         self._streak = replace(streak, spent=spent)
 
 
 class _Resize(GroupAborted):
-    """Leaves `train` at a commit, on every member, to make room."""
+    """Raised by the same commit on every member, so that a larger generation can form."""

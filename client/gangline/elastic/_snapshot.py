@@ -1,9 +1,13 @@
-"""A copy of a state's values, which can be sent to other members and put back.
+"""A copy of a state's values, which can be sent to other members and restored.
 
-A snapshot is an *outline*, the encoded values with a mark in place of each array, and private
-copies of the arrays. The arrays and `state_dict` objects that a state starts with are its
-*originals*. The program may hold them elsewhere too, so they are restored in place. Every member
-has originals of its own, and a mark names one by its *home*: a key, and a position under that key.
+A snapshot has two parts. Its *skeleton* is the encoded values, with a placeholder for each array.
+Its arrays are private copies, which stay on the devices of their sources.
+
+The arrays and `state_dict` objects that are in a state when `run` begins are its *originals*. The
+program may refer to them from elsewhere, as an optimizer does to a model's parameters, so they are
+restored in place and not replaced. A snapshot may come from another member, which has other objects
+as its originals. So a placeholder names an original by its *location*, which is the same on every
+member: a key of the state, and a position among the values nested under that key.
 """
 
 import weakref
@@ -19,17 +23,19 @@ from gangline._ops.arrays import is_tensor
 from gangline._ops.group import Group
 from gangline._ops.memory import Array
 from gangline.elastic import _buffers
-from gangline.elastic._buffers import Spec
+from gangline.elastic._buffers import ArraySpec
 
-Home = tuple[str, int]
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+Location = tuple[str, int]
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 class Originals:
+    """Finds a state's originals by location, and their locations by identity."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self.gpu: int | None = None  # where the first of them that is on a GPU lives
-        self._by_home: dict[Home, Callable[[], Any]] = {}
-        self._by_id: dict[int, Home] = {}
+        self.gpu: int | None = None  # the first GPU that holds an original, if any does
+        self._by_location: dict[Location, Callable[[], Any]] = {}
+        self._by_id: dict[int, Location] = {}
         for key, value in values.items():
             for position, leaf in enumerate(_leaves(value)):
                 if _is_stateful(leaf):
@@ -39,16 +45,16 @@ class Originals:
                     self._add((key, position), leaf, weakref.ref(leaf))
                     self._find_gpu(leaf)
 
-    def at(self, home: Home | None) -> Any:
-        return self._by_home[home]() if home in self._by_home else None
+    def at(self, location: Location | None) -> Any:
+        return self._by_location[location]() if location in self._by_location else None
 
-    def home_of(self, value: object) -> Home | None:
-        home = self._by_id.get(id(value))
-        return home if self.at(home) is value else None
+    def location_of(self, value: object) -> Location | None:
+        location = self._by_id.get(id(value))
+        return location if self.at(location) is value else None
 
-    def _add(self, home: Home, value: object, reference: Callable[[], Any]) -> None:
-        self._by_home[home] = reference
-        self._by_id.setdefault(id(value), home)
+    def _add(self, location: Location, value: object, reference: Callable[[], Any]) -> None:
+        self._by_location[location] = reference
+        self._by_id.setdefault(id(value), location)
 
     def _find_gpu(self, value: object) -> None:
         for leaf in _leaves(value):
@@ -57,26 +63,29 @@ class Originals:
 
 
 @dataclass(frozen=True)
-class _Mark:
-    """Stands for an array, whose `content` is its index, or for an object and its state_dict."""
+class _Placeholder:
+    """Stands in the skeleton for an array, or for an object with a `state_dict`.
+
+    `content` is the array's index in the snapshot, or the skeleton of the object's `state_dict`.
+    """
 
     is_array: bool
-    home: Home | None
+    location: Location | None
     content: object
 
 
 class Snapshot:
     def __init__(self) -> None:
-        self._outline: dict[str, bytes] = {}
-        self._specs: list[Spec] = []
+        self._skeleton: dict[str, bytes] = {}
+        self._specs: list[ArraySpec] = []
         self._arrays: list[Array] = []
-        self.whole = False  # False until it is taken, and after a copy that was interrupted
+        self.complete = False  # False until it is taken, and after a copy that was interrupted
 
     def take(self, values: Mapping[str, Any], originals: Originals) -> None:
-        """Reuses the last snapshot's memory. A value that is refused leaves that one intact."""
-        outline, sources = outline_of(values, originals)
+        """Copies the values, reusing memory. If one is refused, the last snapshot stays intact."""
+        skeleton, sources = skeleton_of(values, originals)
         specs = [_buffers.spec_of(source) for source in sources]
-        unused: dict[Spec, list[Array]] = {}
+        unused: dict[ArraySpec, list[Array]] = {}
         for spec, array in zip(self._specs, self._arrays, strict=True):
             unused.setdefault(spec, []).append(array)
         arrays = [
@@ -85,42 +94,42 @@ class Snapshot:
             else _buffers.empty(spec, _buffers.gpu_of(source))
             for spec, source in zip(specs, sources, strict=True)
         ]
-        self.whole = False
+        self.complete = False
         for array, source in zip(arrays, sources, strict=True):
             _buffers.copy(array, source)
-        self._outline, self._specs, self._arrays, self.whole = outline, specs, arrays, True
+        self._skeleton, self._specs, self._arrays, self.complete = skeleton, specs, arrays, True
 
     def restore(self, originals: Originals) -> dict[str, Any]:
         """Returns the values. None of them shares memory with the snapshot."""
         restored: dict[int, Array] = {}
 
-        def resolve(mark: list[Any]) -> Any:
-            is_array, home, content = mark
-            original = originals.at(home)
+        def resolve(placeholder: list[Any]) -> Any:
+            is_array, location, content = placeholder
+            original = originals.at(location)
             if not is_array:
-                return _load(original, home, content)
+                return _load(original, location, content)
             if content not in restored:
                 restored[content] = self._restore_array(content, original)
             return restored[content]
 
-        _buffers.synchronize(self._arrays)  # the failed step may have used any stream
-        values = {key: codec.decode(encoded, resolve) for key, encoded in self._outline.items()}
-        _buffers.synchronize(self._arrays)  # and so may the next
+        _buffers.synchronize(self._arrays)  # the failed step may still be running on any stream
+        values = {key: codec.decode(encoded, resolve) for key, encoded in self._skeleton.items()}
+        _buffers.synchronize(self._arrays)  # the next step may read them on any stream
         return values
 
     def share(self, group: Group, root: int, gpu: int | None) -> None:
-        """Makes this the same as the root's. If a call fails, it stays as it was."""
-        outline, specs, arrays = self._outline, self._specs, self._arrays
+        """Replaces this snapshot with the root's. If a broadcast fails, nothing is changed."""
+        skeleton, specs, arrays = self._skeleton, self._specs, self._arrays
         header = _broadcast_bytes(group, self._header(), root)
         if group.rank != root:
-            outline, fields = codec.decode(header)
-            specs = [Spec(*each) for each in fields]
+            skeleton, fields = codec.decode(header)
+            specs = [ArraySpec(*each) for each in fields]
             arrays = [_buffers.empty(spec, gpu) for spec in specs]
         data = group.broadcast(_download(arrays), root)
         for spec, array, received in zip(specs, arrays, data, strict=True):
             if spec.on_gpu and group.rank != root:
                 _buffers.upload(array, received)
-        self._outline, self._specs, self._arrays, self.whole = outline, specs, arrays, True
+        self._skeleton, self._specs, self._arrays, self.complete = skeleton, specs, arrays, True
 
     def checksum(self) -> int:
         checksum = zlib.crc32(self._header())
@@ -129,7 +138,7 @@ class Snapshot:
         return checksum
 
     def _header(self) -> bytes:
-        return codec.encode([self._outline, [list(spec) for spec in self._specs]])
+        return codec.encode([self._skeleton, [list(spec) for spec in self._specs]])
 
     def _restore_array(self, index: int, original: Any) -> Array:
         spec, source = self._specs[index], self._arrays[index]
@@ -141,56 +150,56 @@ class Snapshot:
         return array
 
 
-def outline_of(
+def skeleton_of(
     values: Mapping[str, Any], originals: Originals
 ) -> tuple[dict[str, bytes], list[Array]]:
-    """Returns the outline and the arrays that it marks, or raises TypeError."""
+    """Returns the skeleton and the arrays that it refers to. Raises TypeError for a bad value."""
     arrays: list[Array] = []
     indices: dict[int, int] = {}
 
-    def mark(value: Any) -> Any:
-        if type(value) in _PLAIN:
+    def substitute(value: Any) -> Any:
+        if type(value) in _SCALARS:
             return value
         if _is_stateful(value):
-            if (home := originals.home_of(value)) is None:
+            if (location := originals.location_of(value)) is None:
                 raise TypeError(
                     f"this {type(value).__name__} was not in the state when the job began, so a "
                     "new member would have none to load into; put it there before elastic.run()"
                 )
-            return _Mark(False, home, mark(value.state_dict()))
+            return _Placeholder(False, location, substitute(value.state_dict()))
         if isinstance(value, dict):
-            return {key: mark(item) for key, item in value.items()}
+            return {key: substitute(item) for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(map(mark, value))
+            return type(value)(map(substitute, value))
         if not _buffers.is_array(value):
             return value
         if id(value) not in indices:
             _buffers.check(value)
             indices[id(value)] = len(arrays)
             arrays.append(value)
-        return _Mark(True, originals.home_of(value), indices[id(value)])
+        return _Placeholder(True, originals.location_of(value), indices[id(value)])
 
-    outline = {}
+    skeleton = {}
     for key, value in values.items():
         try:
-            outline[key] = codec.encode(mark(value), _encode_mark)
+            skeleton[key] = codec.encode(substitute(value), _encode_placeholder)
         except TypeError as error:
             raise TypeError(f"state[{key!r}]: {error}") from None
-    return outline, arrays
+    return skeleton, arrays
 
 
-def _encode_mark(value: object) -> list[object]:
-    if not isinstance(value, _Mark):
+def _encode_placeholder(value: object) -> list[object]:
+    if not isinstance(value, _Placeholder):
         also = "a State also takes tensors, and objects with state_dict and load_state_dict"
         raise TypeError(f"{codec.refusal(value)}; {also}")
-    return [value.is_array, value.home, value.content]
+    return [value.is_array, value.location, value.content]
 
 
-def _load(original: Any, home: Home, state_dict: object) -> Any:
+def _load(original: Any, location: Location, state_dict: object) -> Any:
     if not _is_stateful(original):
         raise TypeError(
-            f"the job's state has an object with a state_dict under {home[0]!r}, and this member's "
-            "has none there; give every member a State with the same keys"
+            f"the job's state has an object with a state_dict under {location[0]!r}, and this "
+            "member's has none there; give every member a State with the same keys"
         )
     original.load_state_dict(state_dict)
     if hasattr(original, "zero_grad"):
@@ -213,6 +222,7 @@ def _is_stateful(value: object) -> bool:
 
 
 def _hold(value: object) -> Callable[[], Any]:
+    """Returns a strong reference that is called like a weak one."""
     return lambda: value
 
 

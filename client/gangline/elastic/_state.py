@@ -1,9 +1,9 @@
-"""The values that outlive a generation."""
+"""`State`, the values that an elastic job keeps from one generation to the next."""
 
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from gangline.elastic._snapshot import Originals, Snapshot, outline_of
+from gangline.elastic._snapshot import Originals, Snapshot, skeleton_of
 
 
 class State(MutableMapping[str, Any]):
@@ -19,10 +19,10 @@ class State(MutableMapping[str, Any]):
         self._originals = Originals(values)
         self._snapshot = Snapshot()
         self._on_commit: Callable[[], None] | None = None  # set by `run`
-        outline_of(values, self._originals)
+        skeleton_of(values, self._originals)  # refuses a bad value now, and not at the first commit
 
     def commit(self) -> None:
-        """Copies the values, as the point to go back to. All members commit at the same points."""
+        """Saves the values as the point to roll back to. All members commit at the same points."""
         self._save()
         if self._on_commit:
             self._on_commit()

@@ -1,4 +1,8 @@
-"""What the driver needs to know about the cluster: its settings, addresses and slots."""
+"""What the driver needs to know about the cluster: its settings, addresses and slots.
+
+A *slot* is room on an executor for one task. A barrier stage starts only when there is a slot for
+every one of its tasks.
+"""
 
 import contextlib
 import re
@@ -12,7 +16,7 @@ from pyspark import SparkContext
 
 _EXECUTOR_START = 60.0  # seconds allowed for a first executor, or for a lost one's replacement
 _POLL = 0.1  # seconds between counts of the slots, while some are missing
-_WATCH = 1.0  # and while none is
+_WATCH = 1.0  # seconds between checks on a stage that has been submitted
 
 
 def check_settings(context: SparkContext) -> None:
@@ -33,7 +37,7 @@ def check_settings(context: SparkContext) -> None:
 
 
 def coordinator_hosts(context: SparkContext) -> tuple[str, str]:
-    """The address to bind and the one to advertise: those by which executors reach the driver."""
+    """Returns the hosts for the coordinator to bind and to advertise, which are the driver's."""
     if _is_local(context):
         return "127.0.0.1", "127.0.0.1"
     conf = context.getConf()
@@ -43,10 +47,11 @@ def coordinator_hosts(context: SparkContext) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Slots:
-    """A job's need: from `least` to `most` tasks at once.
+    """Waits for the slots of a job that needs from `least` to `most` tasks at once.
 
-    Spark cannot say whether more executors are coming, so a wait for them ends once the count has
-    stood still for `timeout` seconds. It lasts longer where a needed one is likely to be starting.
+    Spark cannot say whether more executors are coming, so a wait ends once the number of slots has
+    not changed for `timeout` seconds. The wait is longer if an executor is likely to be starting:
+    when there is none yet, or when there are too few after a failure.
     """
 
     context: SparkContext
@@ -55,8 +60,8 @@ class Slots:
     timeout: float
 
     def wait(self, *, rerun: bool) -> int:
-        """Returns how many tasks to start."""
-        slots = self._settle(self.most, rerun, threading.Event())
+        """Returns how many tasks to start, or raises `ValueError` if there are too few slots."""
+        slots = self._wait_for_slots(self.most, rerun, threading.Event())
         if slots < self.least:
             raise ValueError(
                 f"{self.least} tasks must run at once, but Spark has slots for {slots}; ask for "
@@ -66,16 +71,18 @@ class Slots:
 
     @contextlib.contextmanager
     def watched(self, size: int, frozen: Callable[[], object]) -> Iterator[threading.Event]:
-        """Cancels the block's Spark jobs, and sets the event, if `frozen()` or slots are lost.
+        """Cancels the block's Spark jobs if a task freezes or the cluster falls below `size` slots.
 
-        Spark itself waits for ever for a frozen task, and for the `size` slots of a barrier stage
-        that it has accepted.
+        Spark itself would wait for ever in both cases. The event that this yields is set on
+        cancelling.
         """
         tag, over, cancelled = f"gangline-{uuid.uuid4()}", threading.Event(), threading.Event()
 
         def watch() -> None:
             while not over.wait(_WATCH):
-                if (frozen() or self._settle(size, True, over) < size) and not over.is_set():
+                if (
+                    frozen() or self._wait_for_slots(size, True, over) < size
+                ) and not over.is_set():
                     cancelled.set()
                     self.context.cancelJobsWithTag(tag)
 
@@ -89,12 +96,12 @@ class Slots:
             watcher.join()
             self.context.removeJobTag(tag)
 
-    def _settle(self, wanted: int, after_loss: bool, over: threading.Event) -> int:
+    def _wait_for_slots(self, wanted: int, after_loss: bool, over: threading.Event) -> int:
         slots, changed = _count_slots(self.context), time.monotonic()
         while slots < wanted and not _is_local(self.context):
             expecting = slots == 0 or (after_loss and slots < self.least)
-            patience = max(self.timeout, _EXECUTOR_START if expecting else 0)
-            if time.monotonic() - changed >= patience or over.wait(_POLL):
+            timeout = max(self.timeout, _EXECUTOR_START if expecting else 0)
+            if time.monotonic() - changed >= timeout or over.wait(_POLL):
                 break
             if (now := _count_slots(self.context)) != slots:
                 slots, changed = now, time.monotonic()

@@ -1,4 +1,8 @@
-"""`gangline.spark.run`: one barrier stage for each attempt."""
+"""`gangline.spark.run`, which runs one barrier stage for each attempt.
+
+`run_attempts` does the restarts. This module submits the stage, and turns Spark's errors into
+outcomes.
+"""
 
 import pickle
 import re
@@ -12,12 +16,12 @@ from pyspark.sql import DataFrame, SparkSession
 from gangline import GroupAborted
 from gangline.launch import Outcome, check_arguments, run_attempts
 from gangline.spark import _cluster
-from gangline.spark._shares import deal
-from gangline.spark._task import Task
+from gangline.spark._shares import distribute
+from gangline.spark._task import AttemptWork
 
 _Result = TypeVar("_Result")
 
-# Spark tells these apart from a cancelled job, or a failure upstream, only in its messages.
+# Only the text of Spark's error tells these from a cancelled job or a failure in an earlier stage.
 _TASK_FAILED = "Could not recover from a failed barrier ResultStage"
 _NEEDS_SHUFFLE = "BarrierJobUnsupportedRDDChainException"
 
@@ -52,14 +56,14 @@ def run(
         # mapInArrow fails on a name with a dot in it. The tasks put the real names back.
         data = data.toDF(*(f"c{index}" for index in range(len(schema))))
     slots = _cluster.Slots(context, least, n, slot_timeout)
-    failures: list[GroupAborted] = []  # as Spark saw them
+    failures: list[GroupAborted] = []  # each failed attempt, as Spark reported it
 
     def start(settings: dict[str, Any], frozen: Callable[[], GroupAborted | None]) -> list[Outcome]:
         attempt, size = settings["generation"], slots.wait(rerun=bool(failures))
-        task = Task(fn, args, settings | {"size": size}, schema)
+        work = AttemptWork(fn, args, settings | {"size": size}, schema)
         with slots.watched(size, frozen) as cancelled:
             try:
-                return [pickle.loads(row[0]) for row in _run_stage(session, task, data, size)]
+                return [pickle.loads(row[0]) for row in _run_stage(session, work, data, size)]
             except pickle.PicklingError as error:
                 raise TypeError(f"fn and args cannot be sent to Spark's tasks: {error}") from error
             except Py4JJavaError as error:
@@ -100,30 +104,36 @@ def _session(data: DataFrame | None) -> SparkSession:
     return session
 
 
-def _run_stage(session: SparkSession, task: Task, data: DataFrame | None, size: int) -> Any:
+def _run_stage(session: SparkSession, work: AttemptWork, data: DataFrame | None, size: int) -> Any:
     """Returns a row for each task, holding its pickled outcome."""
     if data is not None:
-        stage = _stage_over(data, task)
+        # Avoid a shuffle if the data has one partition for each task, and Spark accepts its plan.
+        stage = _stage_over(data, work)
         if (partitions := stage.getNumPartitions()) == size:
             try:
                 return stage.collect()
             except Py4JJavaError as error:
                 if error.java_exception.getClass().getSimpleName() != _NEEDS_SHUFFLE:
                     raise
-        stage = _stage_over(deal(data, partitions, size), task)
-        # The optimizer drops the shuffle, and its partitions, where it finds that there is no row.
+        stage = _stage_over(distribute(data, partitions, size), work)
+        # If the optimizer finds that there are no rows, it drops the shuffle and its partitions.
+        # The tasks then run without data, below.
         if stage.getNumPartitions() == size or not data.isEmpty():
             return stage.collect()
     ranks = session.sparkContext.parallelize(range(size), size)
-    return ranks.barrier().mapPartitions(task.without_rows).collect()
+    return ranks.barrier().mapPartitions(work.without_rows).collect()
 
 
-def _stage_over(data: DataFrame, task: Task) -> RDD:
-    return data.mapInArrow(task.with_rows, "outcome binary", barrier=True).rdd
+def _stage_over(data: DataFrame, work: AttemptWork) -> RDD:
+    return data.mapInArrow(work.with_rows, "outcome binary", barrier=True).rdd
 
 
 def _stage_failure(report: str, attempt: int) -> GroupAborted:
-    """The cause if the coordinator knows of none, as when a task failed before it had joined."""
+    """Makes an error of Spark's report on a failed stage.
+
+    It is the first cause only if the coordinator knows of none, as when a task failed before it
+    joined.
+    """
     raised = "PythonException" in report
     return GroupAborted(
         "a task raised outside its group" if raised else "Spark lost a task",

@@ -1,4 +1,4 @@
-"""Dealing a DataFrame's rows to the tasks."""
+"""Distributes a DataFrame's rows among the tasks, in the same way on every attempt."""
 
 from pyspark.sql import DataFrame, SparkSession, functions
 
@@ -6,12 +6,13 @@ _ORDER = "_gangline_order"
 _KEY = "_gangline_key"
 
 
-def deal(data: DataFrame, partitions: int, tasks: int) -> DataFrame:
-    """Returns `data`, which has `partitions` partitions, with exactly one for each task.
+def distribute(data: DataFrame, partitions: int, tasks: int) -> DataFrame:
+    """Repartitions `data`, which has `partitions` partitions, into exactly one for each task.
 
-    Partition i goes whole to task i % tasks. With too few to go round, rows are spread instead.
-    This takes a shuffle, as a barrier stage cannot hold a coalesce. A shuffle delivers in any
-    order, so the rows are sorted back, and a rerun sees the same ones in the same order.
+    Partition i goes whole to task i % tasks. If there are fewer partitions than tasks, single rows
+    are spread instead. Either takes a shuffle, because a barrier stage cannot contain a coalesce. A
+    shuffle delivers rows in any order, so they are sorted back, and a rerun sees the same rows in
+    the same order.
     """
     key = functions.col(_ORDER)
     if partitions >= tasks:
@@ -22,7 +23,7 @@ def deal(data: DataFrame, partitions: int, tasks: int) -> DataFrame:
 
 
 def _key_of_each_task(session: SparkSession, tasks: int) -> list[int]:
-    """Spark places a row by the hash of its key, so this finds a key that lands on each task."""
+    """Finds a key that Spark's hash partitioning sends to each task."""
     candidates = session.range(32 * tasks, numPartitions=1)
     keys = dict(candidates.select(functions.pmod(functions.hash("id"), tasks), "id").collect())
     return [keys[task] for task in range(tasks)]

@@ -1,4 +1,4 @@
-"""What runs inside a barrier task."""
+"""The code that runs inside a barrier task, for both `run` and `join`."""
 
 import collections
 import contextlib
@@ -20,8 +20,8 @@ _BATCHES_AHEAD = 4
 
 
 @dataclass(frozen=True, repr=False)  # no repr, since the settings hold the token
-class Task:
-    """One attempt's work. It travels in the stage's closure, which Spark never shows or logs."""
+class AttemptWork:
+    """What each task of an attempt runs. It travels in the closure, which Spark never logs."""
 
     fn: Callable[..., Any]
     args: Sequence[Any]
@@ -34,13 +34,16 @@ class Task:
     def with_rows(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         assert self.schema is not None
         names = self.schema.names
-        # The group lies within, so that it hears of a failure without waiting for a slow read.
+        # Leaving this block waits for the read in progress. The group is joined and left inside
+        # it, so that the other members hear of a failure without waiting for a slow read.
         with _fetched_ahead(batch.rename_columns(names) for batch in batches) as ahead:
             outcome = self._run(ahead)
         yield pa.record_batch({"outcome": [outcome]})
 
     def _run(self, batches: Iterator[pa.RecordBatch]) -> bytes:
-        outcome = run_task(self._call, (batches,), **self.settings, **_place(TaskContext.get()))
+        outcome = run_task(
+            self._call, (batches,), **self.settings, **_task_settings(TaskContext.get())
+        )
         if outcome.error is not None:
             raise outcome.error  # only a failed task makes Spark stop the others
         return pickle.dumps(outcome)
@@ -48,7 +51,7 @@ class Task:
     def _call(self, group: gangline.Group, batches: Iterator[pa.RecordBatch]) -> Any:
         if self.schema is None:
             return self.fn(group, *self.args)
-        # A reader insists on its batches' exact schema, which is Spark's to choose.
+        # A reader needs the exact schema of its batches. Spark picks that, so look at the first.
         first = list(itertools.islice(batches, 1))
         schema = first[0].schema if first else self.schema
         reader = pa.RecordBatchReader.from_batches(schema, itertools.chain(first, batches))
@@ -57,7 +60,10 @@ class Task:
 
 @contextlib.contextmanager
 def _fetched_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.RecordBatch]]:
-    """Reads in a thread, which has ended on leaving, since Spark reuses the worker's socket."""
+    """Reads a few batches ahead in a thread, so that reading overlaps with computing.
+
+    The thread must have ended when the block does, because Spark reuses the worker's socket.
+    """
     reader = ThreadPoolExecutor(1, "gangline-batches")
     pending = collections.deque(reader.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))
 
@@ -74,7 +80,7 @@ def _fetched_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.Re
 
 @contextlib.contextmanager
 def join(**settings: Any) -> Iterator[gangline.Group]:
-    """Gives, for a `with` block, the group of all the tasks of this barrier stage.
+    """A context manager that joins the group of all the tasks of this barrier stage.
 
     A task's rank is its partition's index. `settings`, such as `liveness`, go to `gangline.join`.
     The first task runs the coordinator, so leaving the block waits for the other tasks.
@@ -95,7 +101,7 @@ def join(**settings: Any) -> Iterator[gangline.Group]:
         access = json.loads(context.allGather(json.dumps(offer))[0])
         job = f"stage-{context.stageId()}"
         group = stack.enter_context(
-            gangline.join(**access, job=job, size=len(tasks), **_place(context), **settings)
+            gangline.join(**access, job=job, size=len(tasks), **_task_settings(context), **settings)
         )
         yield group
         # The coordinator has to outlive every task's last call. A failure after that harms nobody.
@@ -103,6 +109,7 @@ def join(**settings: Any) -> Iterator[gangline.Group]:
             group.barrier("the end of gangline.spark.join()")
 
 
-def _place(context: TaskContext) -> dict[str, Any]:
+def _task_settings(context: TaskContext) -> dict[str, Any]:
+    """Returns the settings of `join` that Spark decides: the task's rank and its devices."""
     devices = {kind: list(given.addresses) for kind, given in context.resources().items()}
     return {"rank": context.partitionId(), "devices": devices}

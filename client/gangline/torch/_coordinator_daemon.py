@@ -1,7 +1,11 @@
-"""A program that runs a coordinator for as long as any rank needs it: `_keeper.py HOST ADVERTISE`.
+"""A program that runs a coordinator for as long as any rank of a process group needs it.
 
-A coordinator that died with rank 0 could not say that rank 0 had died, and would fail the ranks
-that finish after it. This one ends once its starter has let go and no generation is left.
+    python _coordinator_daemon.py HOST ADVERTISE
+
+Rank 0 starts it when the job has no coordinator. A coordinator that died with rank 0 could not tell
+the others that rank 0 had died, and would fail the ranks that finish later. So this program
+detaches, prints the address and the token, and waits for its stdin to close, which happens when
+rank 0 is done or dead. It exits once no generation is running.
 """
 
 import os

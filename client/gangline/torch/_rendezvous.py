@@ -1,7 +1,9 @@
-"""How the ranks of a process group come to be a Gangline group.
+"""How the ranks of a PyTorch process group find each other and join a Gangline group.
 
-Each process group is a group of its own, since only its members take part in making it. Its rank 0
-picks the coordinator and the group's name, and tells the others through PyTorch's store.
+Each process group becomes a separate Gangline group. It cannot be a subgroup, because only its own
+ranks take part in creating it. Its rank 0 picks the coordinator and the group's name, and tells the
+others through PyTorch's key-value store. The coordinator is that of the default process group, or
+else the one in GANGLINE_ADDRESS, or else a daemon that rank 0 starts.
 """
 
 import itertools
@@ -24,27 +26,34 @@ import gangline
 
 Place = dict[str, Any]  # keywords of `gangline.join`: address, token, group
 
-_LEAST_JOIN_TIMEOUT = 30.0  # a short timeout for calls must leave time to start a coordinator
+_MIN_JOIN_TIMEOUT = 30.0  # a short timeout for calls must leave time to start a coordinator
 _default_groups = itertools.count()
 
 
 def join(options: Any, parent: Place | None, stack: ExitStack) -> tuple[gangline.Group, Place]:
-    """`parent` is the default process group's place, if it has one. `stack` undoes everything."""
+    """Joins the group for a new process group, and returns it with the settings that locate it.
+
+    `parent` is those settings for the default process group, if there is one. Closing `stack`
+    leaves the group, and releases any coordinator that this call started.
+    """
     store, rank, size = options.store, options.group_rank, options.group_size
     timeout = options.timeout.total_seconds()
     is_default = not options.global_ranks_in_group
-    # A launcher watches the group that it named, and so can say which rank failed first.
-    launchers = is_default and next(_default_groups) == 0 and "GANGLINE_ADDRESS" in os.environ
+    # The first default group keeps the name that the launcher gave. The launcher watches that
+    # group, and so can say which rank failed first.
+    named_by_launcher = (
+        is_default and next(_default_groups) == 0 and "GANGLINE_ADDRESS" in os.environ
+    )
     store.set(f"host/{rank}", socket.gethostname())
     with ExitStack() as joining:
         if rank == 0:
             place = dict(parent or {})
             if not parent and not os.environ.get("GANGLINE_ADDRESS"):
                 place = stack.enter_context(_embedded_coordinator(_public_host(options)))
-            place["group"] = None if launchers else f"torch-{secrets.token_hex(8)}"
+            place["group"] = None if named_by_launcher else f"torch-{secrets.token_hex(8)}"
             joining.enter_context(_answering(store, json.dumps(place)))
         else:
-            place = json.loads(_hear(store, 0, f"answer/{store.add('questions', 1)}"))
+            place = json.loads(_read_key(store, 0, f"answer/{store.add('questions', 1)}"))
         group = gangline.join(
             **place,
             rank=rank,
@@ -52,15 +61,15 @@ def join(options: Any, parent: Place | None, stack: ExitStack) -> tuple[gangline
             min_size=size,
             spare=False,
             call_timeout=timeout,
-            join_timeout=max(timeout, _LEAST_JOIN_TIMEOUT),
+            join_timeout=max(timeout, _MIN_JOIN_TIMEOUT),
         )
         stack.callback(group.close)
     # Nobody may ask about a later group until rank 0 has stopped answering for this one.
-    group.barrier("init_process_group", timeout=max(timeout, _LEAST_JOIN_TIMEOUT))
+    group.barrier("init_process_group", timeout=max(timeout, _MIN_JOIN_TIMEOUT))
     return group, place
 
 
-def _hear(store: Any, rank: int, key: str) -> str:
+def _read_key(store: Any, rank: int, key: str) -> str:
     try:
         return str(store.get(key).decode())
     except RuntimeError as error:
@@ -70,7 +79,12 @@ def _hear(store: Any, rank: int, key: str) -> str:
 
 @contextmanager
 def _answering(store: Any, answer: str) -> Iterator[None]:
-    """Answers each question under a key of its own, since a store keeps earlier attempts' keys."""
+    """Gives `answer` to each rank that asks through the store, for the length of the block.
+
+    A store can outlive an attempt, so a fixed key might still hold the address of an earlier
+    coordinator. Instead, a rank increments the counter "questions", and reads the key with the
+    number that it got.
+    """
     formed = threading.Event()
 
     def serve() -> None:
@@ -91,13 +105,13 @@ def _answering(store: Any, answer: str) -> Iterator[None]:
 
 
 def _public_host(options: Any) -> str | None:
-    """The name by which the other hosts reach this one, or None if there are no others."""
+    """Returns the name by which other hosts reach this one, or None if all ranks are here."""
     here, env = socket.gethostname(), os.environ
     if "LOCAL_WORLD_SIZE" in env:
         alone = env["LOCAL_WORLD_SIZE"] == env.get("WORLD_SIZE")
     else:
         ranks = range(options.group_size)
-        alone = all(_hear(options.store, rank, f"host/{rank}") == here for rank in ranks)
+        alone = all(_read_key(options.store, rank, f"host/{rank}") == here for rank in ranks)
     if alone:
         return None
     store = options.store
@@ -111,6 +125,7 @@ def _public_host(options: Any) -> str | None:
 
 @contextmanager
 def _embedded_coordinator(public_host: str | None) -> Iterator[Place]:
+    """Starts the coordinator daemon. Leaving the block closes its stdin, which lets it end."""
     bind = "127.0.0.1" if public_host is None else "::" if ":" in public_host else "0.0.0.0"
     # Started by its path, because `-m` would import this package, and torch with it.
     program = Path(__file__).with_name("_coordinator_daemon.py")
@@ -118,10 +133,10 @@ def _embedded_coordinator(public_host: str | None) -> Iterator[Place]:
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as daemon:
         assert daemon.stdout and daemon.stderr
-        said = daemon.stdout.readline().split()
-        if not said:
+        printed = daemon.stdout.readline().split()
+        if not printed:
             raise gangline.JoinError(
                 f"rank 0 could not start a coordinator:\n{daemon.stderr.read()}"
             )
         daemon.wait()
-        yield {"address": said[0], "token": said[1]}
+        yield {"address": printed[0], "token": printed[1]}

@@ -1,6 +1,6 @@
 import json
 
-from gangline.launch._job.environment import Site, task_environment, tensorflow_servers
+from gangline.launch._job.environment import LaunchContext, task_environment, tensorflow_servers
 from gangline.launch._job.model import Role, job_of_gang, job_of_roles
 
 POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -11,7 +11,7 @@ def role(**settings):
 
 
 def environments(job, inherited=(), devices=(), attempt=0, replacement=False):
-    site = Site(
+    context = LaunchContext(
         address="host:1",
         token="secret",
         job_id="id",
@@ -22,7 +22,7 @@ def environments(job, inherited=(), devices=(), attempt=0, replacement=False):
         cores=8,
     )
     return {
-        task.name: task_environment(dict(inherited), job, site, task, attempt, replacement)
+        task.name: task_environment(dict(inherited), job, context, task, attempt, replacement)
         for task in job.tasks
     }
 

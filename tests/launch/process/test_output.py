@@ -2,25 +2,25 @@ import collections
 import subprocess
 import sys
 
-from gangline.launch._process.output import Lines
+from gangline.launch._process.output import LineSplitter
 
 
 def test_lines_are_whole_however_the_bytes_arrive():
-    lines = Lines()
+    lines = LineSplitter()
     data = "héllo\r\n\nwörld\n".encode() + b"\xff\n"
     got = [line for byte in data for line in lines.feed(bytes([byte]))]
     assert got == ["héllo", "", "wörld", "\ufffd"]
 
 
 def test_a_progress_bar_shows_its_latest_state_and_moves_no_cursor():
-    lines = Lines()
+    lines = LineSplitter()
     assert lines.feed(b"\r10%\r20%\x1b[A\r\x1b[32m30%\x1b[0m") == []
     assert lines.flush() == ["\x1b[32m30%\x1b[0m"]
     assert lines.feed(b"\r90%\r100%\ndone\n") == ["100%", "done"]
 
 
 def test_a_line_without_end_comes_in_bounded_pieces():
-    lines = Lines()
+    lines = LineSplitter()
     pieces = [line for _ in range(64) for line in lines.feed(b"x" * 65536)] + lines.flush()
     assert sum(map(len, pieces)) == 4 << 20
     assert max(map(len, pieces)) < 2 << 20

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gangline.launch._supervision.events import Exited
-from gangline.launch._supervision.launcher_group import _Post, _settle
+from gangline.launch._supervision.launcher_group import _RoundMessage, _settle
 from tests.support import hosts
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -94,8 +94,8 @@ def test_launchers_that_bring_too_many_tasks_are_refused(machines):
 
 def test_a_launcher_that_missed_a_round_gets_the_same_events_as_those_that_saw_it():
     first, second = Exited(0, 1), Exited(1, 2)
-    seen = _settle([_Post(0, 7, [], False, {}), _Post(1, 7, [first], False, {})], 7)
-    again = [_Post(0, 8, [], False, seen), _Post(1, 7, [first, second], False, {})]
+    seen = _settle([_RoundMessage(0, 7, [], False, {}), _RoundMessage(1, 7, [first], False, {})], 7)
+    again = [_RoundMessage(0, 8, [], False, seen), _RoundMessage(1, 7, [first, second], False, {})]
     assert _settle(again, 7) == seen == {0: [], 1: [first]}
     assert _settle(again, 8) is None
 

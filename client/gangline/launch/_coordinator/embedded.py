@@ -1,4 +1,7 @@
-"""The embedded coordinator: a child process, so that a busy driver cannot starve it."""
+"""The coordinator that a launcher or a driver starts for its own job.
+
+It runs in a child process, so that a driver which holds the GIL cannot starve it.
+"""
 
 import contextlib
 import os
@@ -53,26 +56,26 @@ class Coordinator:
         self._cleanup.close()
 
     def first_cause(self, group: str, job: str | None = None) -> GroupAborted | None:
-        """Why the group's last generation ended, if that was a failure and the coordinator knows.
+        """Returns the failure that ended the group's last generation, or None if none is known.
 
         With `job`, only that job's generations count. The coordinator's own death is a cause too.
         """
         if self._process.poll() is not None:
-            return self._wait().error()
+            return self._wait_for_exit().error()
         try:
             verdict = read_group(self._own_address, self.token, group, job).verdict
         except OSError:
             return None
         return verdict.error() if verdict else None
 
-    def _wait(self) -> Verdict:
-        """Waits for the coordinator to die, and says how it did."""
+    def _wait_for_exit(self) -> Verdict:
+        """Waits for the coordinator's process to end, and describes how it did."""
         status = self._process.wait()
         message = f"the embedded coordinator at {self.address} {describe_status(status)}"
         if status <= 0:
             return Verdict("coordinator", message)
-        last_words = os.pread(self._log.fileno(), 4000, 0).decode(errors="replace")
-        return Verdict("coordinator", message, last_words)
+        log = os.pread(self._log.fileno(), 4000, 0).decode(errors="replace")
+        return Verdict("coordinator", message, log)
 
 
 def _format_address(host: str, port: int) -> str:

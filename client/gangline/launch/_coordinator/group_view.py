@@ -1,4 +1,4 @@
-"""What the coordinator knows about one group."""
+"""Reduces the coordinator's status to what the launcher needs to know about one group."""
 
 import os
 import socket
@@ -11,11 +11,11 @@ from gangline.launch._coordinator.status_client import fetch_status
 from gangline_coord.protocol.status import GroupStatus
 
 _TIMEOUT = 2.0
-_RECENT = 10.0  # seconds; an older pid may be another process's by now
+_RECENT = 10.0  # seconds; a pid from an older verdict may belong to another process by now
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """Why a generation ended."""
+    """The coordinator's statement of why a generation ended."""
 
     reason: str
     message: str
@@ -28,13 +28,13 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 class GroupView(msgspec.Struct, frozen=True):
-    """The pids are those on this host."""
+    """The state of one group. Its processes are given by pid, and only those on this host."""
 
     verdict: Verdict | None = None  # on the latest generation, if that has failed
     finished: bool = False
     members: Sequence[int] = ()
     spares: Sequence[int] = ()
-    frozen: Sequence[int] = ()  # expelled for their silence, and not back since
+    frozen: Sequence[int] = ()  # expelled for missing their heartbeats, and not back since
 
 
 def read_group(address: str, token: str | None, group: str, job: str | None) -> GroupView:

@@ -1,4 +1,8 @@
-"""Finds the devices of this machine."""
+"""Finds the devices of this machine.
+
+Cores come from the launcher's own CPU affinity. GPUs come from the first of these that has an
+answer: a discovery script, CUDA_VISIBLE_DEVICES, and NVML. Any other kind needs a script.
+"""
 
 import contextlib
 import itertools
@@ -27,7 +31,7 @@ class _Discovered(msgspec.Struct):
 
 
 def reserve_devices(job: Job, scripts: Sequence[Path] = ()) -> list[Devices]:
-    """The devices of each task, if all of them fit on this machine."""
+    """Returns each task's devices, or raises `LaunchError` if the job does not fit here."""
     requests = [job.roles[task.role].resources for task in job.tasks]
     kinds = {kind for request in requests for kind, amount in request.items() if amount}
     return allocate(requests, discover(kinds, scripts))
@@ -38,7 +42,7 @@ def count_cores() -> int:
 
 
 def discover(kinds: Collection[str], scripts: Sequence[Path] = ()) -> Devices:
-    """Finds the devices of these kinds. GPUs that a script reports come before any others."""
+    """Finds the devices of these kinds, and raises `LaunchError` if nothing reports one."""
     found: Devices = {}
     for script in scripts:
         reported = _run_script(script)
@@ -59,7 +63,7 @@ def discover(kinds: Collection[str], scripts: Sequence[Path] = ()) -> Devices:
 
 
 def visible_gpus(variable: str) -> list[str]:
-    """The entries of CUDA_VISIBLE_DEVICES as written. As in CUDA, an invalid one ends the list."""
+    """Parses CUDA_VISIBLE_DEVICES. As in CUDA, an invalid entry ends the list."""
     entries = (entry.strip() for entry in variable.split(","))
     return list(dict.fromkeys(itertools.takewhile(_GPU_ENTRY.fullmatch, entries)))
 
@@ -85,7 +89,7 @@ def _nvml_gpus() -> list[str]:
 
 
 def _parts(nvml: Any, gpu: Any) -> list[Any]:
-    """The GPU itself, or its instances if MIG has divided it."""
+    """Returns the GPU itself, or its instances if MIG (multi-instance GPU) has divided it."""
     try:
         divided = nvml.nvmlDeviceGetMigMode(gpu)[0] == nvml.NVML_DEVICE_MIG_ENABLE
     except nvml.NVMLError:  # a GPU without MIG
@@ -94,7 +98,7 @@ def _parts(nvml: Any, gpu: Any) -> list[Any]:
         return [gpu]
     instances = []
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-        with contextlib.suppress(nvml.NVMLError):  # an empty place
+        with contextlib.suppress(nvml.NVMLError):  # no instance has this index
             instances.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index))
     return instances
 

@@ -1,10 +1,15 @@
-"""The variables that tell a task its place: Gangline's, torchrun's, TensorFlow's, thread pools'."""
+"""Builds the environment of a task.
+
+A task inherits the launcher's variables. To those are added the settings of `gangline.join`, the
+variables that torchrun would set, TensorFlow's TF_CONFIG, and the sizes of the thread pools. A
+role's own `env` overrides them all.
+"""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gangline.launch._job.model import Job, Task
+from gangline.launch._job.model import Job, TaskSpec
 from gangline.launch._job.resources import Devices
 
 _THREAD_POOLS = (
@@ -15,35 +20,37 @@ _THREAD_POOLS = (
 )
 _TENSORFLOW_SERVERS = ("chief", "worker", "ps")
 _TENSORFLOW_ROLES = (*_TENSORFLOW_SERVERS, "evaluator")
+# An outer torchrun may have set these, and they would mislead a task for which we set none.
 _NOT_INHERITED = ("RANK", "ROLE_RANK", "TORCHELASTIC_USE_AGENT_STORE")
 
 
 @dataclass(frozen=True)
-class Site:
-    """What the tasks of one launcher have in common."""
+class LaunchContext:
+    """What stays fixed for all of one launcher's tasks, through every attempt."""
 
-    address: str
+    address: str  # of the coordinator
     token: str | None
     job_id: str
-    master_host: str
-    master_ports: Mapping[str, int]  # by group
-    server_ports: Mapping[Task, int]  # for TensorFlow
-    devices: Mapping[Task, Devices]  # has this machine's tasks, and no others
+    master_host: str  # torchrun's MASTER_ADDR
+    master_ports: Mapping[str, int]  # torchrun's MASTER_PORT, by group
+    server_ports: Mapping[TaskSpec, int]  # for TensorFlow
+    devices: Mapping[TaskSpec, Devices]  # has this machine's tasks, and no others
     cores: int
 
     def attempt_id(self, attempt: int) -> str:
+        """Returns the `job` setting of an attempt, which keeps it apart from earlier ones."""
         return f"{self.job_id}-{attempt}"
 
 
-def tensorflow_servers(job: Job) -> list[Task]:
+def tensorflow_servers(job: Job) -> list[TaskSpec]:
     return [task for task in job.tasks if task.role in _TENSORFLOW_SERVERS]
 
 
 def task_environment(
     inherited: Mapping[str, str],
     job: Job,
-    site: Site,
-    task: Task,
+    context: LaunchContext,
+    task: TaskSpec,
     attempt: int,
     replacement: bool = False,
 ) -> dict[str, str]:
@@ -51,38 +58,40 @@ def task_environment(
     env = {name: value for name, value in inherited.items() if name not in _NOT_INHERITED}
     env.setdefault("PYTHONUNBUFFERED", "1")
     if "OMP_NUM_THREADS" not in env | own:  # the other pools follow this one when they are unset
-        env = dict.fromkeys(_THREAD_POOLS, str(_share_of_cores(site, task))) | env
-    if any("gpu" in devices for devices in site.devices.values()):
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices[task].get("gpu", []))
-    for name, value in _settings(job, site, task, attempt, replacement).items():
+        env = dict.fromkeys(_THREAD_POOLS, str(_share_of_cores(context, task))) | env
+    if any("gpu" in devices for devices in context.devices.values()):
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(context.devices[task].get("gpu", []))
+    for name, value in _settings(job, context, task, attempt, replacement).items():
         if value is None:
             env.pop(f"GANGLINE_{name}", None)
         else:
             env[f"GANGLINE_{name}"] = str(value)
-    env |= {name: str(value) for name, value in _torchrun(job, site, task, attempt).items()}
+    env |= {name: str(value) for name, value in _torchrun(job, context, task, attempt).items()}
     if task.role in _TENSORFLOW_ROLES:
-        env["TF_CONFIG"] = _tf_config(site, task)
+        env["TF_CONFIG"] = _tf_config(context, task)
     return env | own
 
 
-def _share_of_cores(site: Site, task: Task) -> int:
-    if pinned := site.devices[task].get("cpu"):
+def _share_of_cores(context: LaunchContext, task: TaskSpec) -> int:
+    """Returns the task's number of pinned cores, or else its share of those not pinned."""
+    if pinned := context.devices[task].get("cpu"):
         return len(pinned)
-    taken = {core for devices in site.devices.values() for core in devices.get("cpu", [])}
-    sharing = sum("cpu" not in devices for devices in site.devices.values())
-    return max(1, (site.cores - len(taken)) // sharing)
+    taken = {core for devices in context.devices.values() for core in devices.get("cpu", [])}
+    sharing = sum("cpu" not in devices for devices in context.devices.values())
+    return max(1, (context.cores - len(taken)) // sharing)
 
 
 def _settings(
-    job: Job, site: Site, task: Task, attempt: int, replacement: bool
+    job: Job, context: LaunchContext, task: TaskSpec, attempt: int, replacement: bool
 ) -> dict[str, object]:
+    """Returns the GANGLINE_ variables, without that prefix. None removes an inherited one."""
     spare = replacement or task.rank is None
-    devices = {kind: ours for kind, ours in site.devices[task].items() if kind != "cpu"}
+    devices = {kind: ours for kind, ours in context.devices[task].items() if kind != "cpu"}
     return {
-        "ADDRESS": site.address,
-        "TOKEN": site.token,
+        "ADDRESS": context.address,
+        "TOKEN": context.token,
         "GROUP": task.group,
-        "JOB": site.attempt_id(attempt),
+        "JOB": context.attempt_id(attempt),
         "GENERATION": attempt,
         "SIZE": job.size(task.group),
         "MIN_SIZE": job.min_size,
@@ -93,7 +102,7 @@ def _settings(
     }
 
 
-def _torchrun(job: Job, site: Site, task: Task, attempt: int) -> dict[str, object]:
+def _torchrun(job: Job, context: LaunchContext, task: TaskSpec, attempt: int) -> dict[str, object]:
     gang = job.gang(task.group)
     local = [other for other in gang if other.machine == task.machine]
     ranks = {} if task.rank is None else {"RANK": task.rank, "ROLE_RANK": task.index}
@@ -107,16 +116,16 @@ def _torchrun(job: Job, site: Site, task: Task, attempt: int) -> dict[str, objec
         "GROUP_WORLD_SIZE": len({other.machine for other in gang}),
         "ROLE_NAME": task.role or "default",
         "ROLE_WORLD_SIZE": sum(o.role == task.role and o.rank is not None for o in gang),
-        "MASTER_ADDR": site.master_host,
-        "MASTER_PORT": site.master_ports[task.group],
-        "TORCHELASTIC_RUN_ID": site.job_id,
+        "MASTER_ADDR": context.master_host,
+        "MASTER_PORT": context.master_ports[task.group],
+        "TORCHELASTIC_RUN_ID": context.job_id,
         "TORCHELASTIC_RESTART_COUNT": attempt,
         **({} if limit is None else {"TORCHELASTIC_MAX_RESTARTS": limit}),
     }
 
 
-def _tf_config(site: Site, task: Task) -> str:
+def _tf_config(context: LaunchContext, task: TaskSpec) -> str:
     cluster: dict[str, list[str]] = {}
-    for server, port in site.server_ports.items():
+    for server, port in context.server_ports.items():
         cluster.setdefault(server.role, []).append(f"127.0.0.1:{port}")
     return json.dumps({"cluster": cluster, "task": {"type": task.role, "index": task.index}})

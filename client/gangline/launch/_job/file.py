@@ -1,4 +1,7 @@
-"""Reads a job file, and refuses one that could not run, naming the file and the key."""
+"""Reads a job file.
+
+The whole file is checked before any task starts, and every error names the file and the key.
+"""
 
 import contextlib
 import difflib
@@ -55,6 +58,7 @@ def read_job_file(path: Path) -> Job:
 
 @contextlib.contextmanager
 def _at(place: str) -> Iterator[None]:
+    """Puts `place`, a file or a key, in front of any `LaunchError` from the block."""
     try:
         yield
     except LaunchError as error:
@@ -81,6 +85,7 @@ def _job(document: dict[str, Any]) -> Job:
 
 
 def _folded(name: str) -> str:
+    """Normalises a name, so that two which look alike to a reader compare equal."""
     return unicodedata.normalize("NFKC", name).casefold().strip(" .")
 
 

@@ -1,4 +1,10 @@
-"""What a job is: roles, and the tasks that they come to."""
+"""The description of a job.
+
+A *role* is a command, with a number of replicas and a restart policy. Each replica is a *task*,
+which runs as one process at a time. A *gang* is all the tasks that join one group, and it restarts
+as one. Each start of a whole gang is an *attempt*. An *elastic* gang does not restart after a
+failure: the survivors carry on while the dead process is replaced.
+"""
 
 import collections
 import os
@@ -32,22 +38,22 @@ class Role(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def restart_limit(self) -> int | None:
-        """None for no limit."""
+        """How often this role may cause a restart, or None for no limit."""
         if self.max_restarts is not None:
             return self.max_restarts
         return {"never": 0, "on-failure": DEFAULT_RESTARTS, "always": None}[self.restart]
 
 
 @dataclass(frozen=True)
-class Task:
-    """One place in a job. Each restart or replacement puts a new process in the same place."""
+class TaskSpec:
+    """One task of a job. It stays the same when a restart gives the task a new process."""
 
     name: str  # as in the output's prefix: "2", "spare-0" or "worker-1"
     role: str
     index: int  # within the role
     group: str
     rank: int | None  # within the group; None for a spare
-    machine: int = 0
+    machine: int = 0  # the index of the launcher that runs it
 
     def __str__(self) -> str:
         return f"rank {self.name}" if self.name.isdigit() else self.name
@@ -56,13 +62,14 @@ class Task:
 @dataclass(frozen=True)
 class Job:
     roles: Mapping[str, Role]
-    tasks: Sequence[Task]
+    tasks: Sequence[TaskSpec]
     min_size: int | None = None  # set for an elastic job, whose survivors carry on
 
-    def gang(self, group: str) -> list[Task]:
+    def gang(self, group: str) -> list[TaskSpec]:
         return [task for task in self.tasks if task.group == group]
 
     def size(self, group: str) -> int:
+        """Returns the number of ranks in a group, which leaves out its spares."""
         return sum(task.rank is not None for task in self.gang(group))
 
     @property
@@ -71,13 +78,13 @@ class Job:
 
 
 def job_of_roles(roles: Mapping[str, Role]) -> Job:
-    """Roles that share a group take its ranks in the order in which they are listed."""
+    """Makes the job of a job file. Roles that share a group take its ranks in their order."""
     tasks = []
     sizes: collections.Counter[str] = collections.Counter()
     for name, role in roles.items():
         group = role.group or name
         for index in range(role.replicas):
-            tasks.append(Task(f"{name}-{index}", name, index, group, sizes[group]))
+            tasks.append(TaskSpec(f"{name}-{index}", name, index, group, sizes[group]))
             sizes[group] += 1
     return Job(roles, tasks)
 
@@ -85,17 +92,23 @@ def job_of_roles(roles: Mapping[str, Role]) -> Job:
 def job_of_gang(
     role: Role, machines: Sequence[tuple[int, int]], min_size: int | None = None
 ) -> Job:
-    """One role, with a count of members and a count of spares for each machine."""
+    """Makes a job of one role. `machines` gives (members, spares) for each machine."""
     group = role.group or "default"
     members = [machine for machine, (count, _) in enumerate(machines) for _ in range(count)]
     spares = [machine for machine, (_, count) in enumerate(machines) for _ in range(count)]
-    tasks = [Task(str(rank), "", rank, group, rank, at) for rank, at in enumerate(members)]
-    tasks += [Task(f"spare-{index}", "", index, group, None, at) for index, at in enumerate(spares)]
+    tasks = [TaskSpec(str(rank), "", rank, group, rank, at) for rank, at in enumerate(members)]
+    tasks += [
+        TaskSpec(f"spare-{index}", "", index, group, None, at) for index, at in enumerate(spares)
+    ]
     return Job({"": role}, tasks, min_size)
 
 
 def resolve_command(command: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    """Checks that a command can start. A script, or a bare `python`, gets this interpreter."""
+    """Returns the command to run, or raises `LaunchError` if it could not start.
+
+    A `.py` file or a bare `python` gets the launcher's own interpreter, which is known to have
+    Gangline.
+    """
     if any("\0" in word for word in command):
         raise LaunchError("the command holds a NUL character")
     if command[0].endswith(".py") and not (os.path.isabs(command[0]) or os.path.isfile(command[0])):

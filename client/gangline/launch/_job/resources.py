@@ -1,4 +1,9 @@
-"""Who gets which device. CPU cores are handed out like any other kind."""
+"""Shares out a machine's devices among its tasks.
+
+A device has a kind, such as "gpu", and an address within that kind. CPU cores are one more kind. A
+task asks for a whole number of devices, which it gets to itself, or for a fraction of one device,
+which it shares with other tasks.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +20,7 @@ def check_amount(amount: float) -> None:
 
 
 def allocate(requests: Sequence[Mapping[str, float]], available: Devices) -> list[Devices]:
-    """Gives every request its devices, or raises with the numbers.
+    """Returns the devices for each request, or raises `LaunchError` if there are too few.
 
     Whole devices go out in the order of the requests. Fractions then fill one device after another,
     largest first.
@@ -25,31 +30,31 @@ def allocate(requests: Sequence[Mapping[str, float]], available: Devices) -> lis
         amounts = {i: request[kind] for i, request in enumerate(requests) if request.get(kind)}
         for amount in amounts.values():
             check_amount(amount)
-        places, needed = _place(amounts)
+        slices, needed = _pack(amounts)
         addresses = available.get(kind, [])
         if needed > len(addresses):
             raise LaunchError(_shortage(kind, list(amounts.values()), needed, addresses))
-        for i, place in places.items():
-            granted[i][kind] = addresses[place]
+        for i, chosen in slices.items():
+            granted[i][kind] = addresses[chosen]
     return granted
 
 
-def _place(amounts: Mapping[int, float]) -> tuple[dict[int, slice], int]:
-    """Lays the amounts out on as many devices as it takes, and returns that count too."""
-    places = {}
+def _pack(amounts: Mapping[int, float]) -> tuple[dict[int, slice], int]:
+    """Returns the slice of the devices that each request gets, and how many are used in all."""
+    slices = {}
     used = 0
     room: dict[int, Fraction] = {}  # what is left of each shared device
     for i in sorted(amounts, key=lambda i: -min(amounts[i], 1)):
         amount = Fraction(amounts[i]).limit_denominator()  # so that ten tenths make one
         if amount >= 1:
-            places[i] = slice(used, used + int(amount))
+            slices[i] = slice(used, used + int(amount))
             used += int(amount)
             continue
         device = next((device for device in room if room[device] >= amount), used)
         room[device] = room.get(device, Fraction(1)) - amount
-        places[i] = slice(device, device + 1)
+        slices[i] = slice(device, device + 1)
         used = max(used, device + 1)
-    return places, used
+    return slices, used
 
 
 def _shortage(kind: str, amounts: Sequence[float], needed: int, addresses: Sequence[str]) -> str:

@@ -1,1 +1,1 @@
-"""Child processes that leave nothing behind, their output, and ports for them to listen on."""
+"""Child processes that leave nothing behind, their output, and free ports for them."""

@@ -18,6 +18,7 @@ def reserve_port(host: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
+    """Returns distinct loopback ports that are free now. Nothing holds them afterwards."""
     with ExitStack() as stack:
         return [
             stack.enter_context(reserve_port("127.0.0.1")).getsockname()[1] for _ in range(count)

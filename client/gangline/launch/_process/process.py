@@ -1,4 +1,7 @@
-"""A child process that takes all its descendants with it, and dies with this process."""
+"""A child process that takes all its descendants with it, and dies with this process.
+
+The command does not run as our direct child, but under the small program in `reaper.py`.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,7 @@ from gangline.launch._process import reaper
 
 
 class Process:
-    """A command under its reaper. `pid` is the reaper's, which is the command's session id."""
+    """A command under its reaper. `pid` is the reaper's, and is also the command's session id."""
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Process:
             self._signal_group(signal.SIGCONT)
 
     def kill(self) -> None:
+        """Has the reaper kill the command and all its descendants. Does not wait for that."""
         self._popen.send_signal(reaper.KILL_ALL)
         self._popen.send_signal(signal.SIGCONT)
 
@@ -70,5 +74,5 @@ def describe_status(status: int) -> str:
 
 
 def shell_status(status: int) -> int:
-    """The exit code that a shell gives to a command that ended so."""
+    """Converts a result of `Process.wait` to the exit code that a shell would report."""
     return status if status >= 0 else 128 - status

@@ -1,10 +1,15 @@
 """Runs one command, and makes sure that nothing it started outlives it or the launcher.
 
-Usage: python -I -S reaper.py PARENT_PID CPUS COMMAND...
+    python -I -S reaper.py PARENT_PID CPUS COMMAND...
 
-The reaper leads the command's session and process group, and adopts its orphans, so it finds even
-a grandchild that has made itself a daemon. It ends with the command's own status or signal. It is
-run as a bare script, with few imports, because every task waits for it to start.
+The reaper leads the command's session and process group. It is also a Linux subreaper, so orphans
+become its children, and it finds even a grandchild that has made itself a daemon. It kills all its
+descendants when the command has ended, when the launcher has died, or when it gets `KILL_ALL`. It
+then exits with the command's own status or signal.
+
+It blocks every signal and waits for those that it needs, so a signal to the process group acts on
+the command alone. It is run as a bare script with few imports, because every task waits for it to
+start.
 """
 
 import ctypes
@@ -26,6 +31,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _start(command: list[str]) -> int:
+    """Starts the command with default signal handling, and returns its pid."""
     if pid := os.fork():
         return pid
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -39,8 +45,8 @@ def _start(command: list[str]) -> int:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _watch(child: int, parent: int) -> int:
-    """Returns the command's exit code, or the negative of its signal, once it is time to end."""
+def _wait_for_command(child: int, parent: int) -> int:
+    """Waits until it is time to clean up. Returns the exit code, or minus the fatal signal."""
     status = None
     terminating = False
     deadline = 0.0
@@ -55,7 +61,8 @@ def _watch(child: int, parent: int) -> int:
         except ChildProcessError:  # nobody is left in the process group
             break
         wanted = (signal.SIGCHLD, signal.SIGTERM, KILL_ALL)
-        # SIGTERM ends a wrapping shell at once, while the program under it may still be saving.
+        # SIGTERM ends a wrapping shell at once, while the program under it may still be saving. So
+        # after the launcher's SIGTERM, the rest of the process group is awaited with no deadline.
         received: signal.struct_siginfo | None
         if status is None or terminating:
             received = signal.sigwaitinfo(wanted)
@@ -79,7 +86,7 @@ def _kill_children() -> None:
 
 
 def _kill_descendants() -> None:
-    """The children of each killed child become this process's own, so repeat until none is left."""
+    """Kills children until none is left, since each one's orphans become children in turn."""
     try:
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -89,7 +96,8 @@ def _kill_descendants() -> None:
         return
 
 
-def _end_like(status: int) -> None:
+def _exit_with(status: int) -> None:
+    """Ends this process as the command ended, so that the launcher sees the same status."""
     if status < 0:
         _prctl(_PR_SET_DUMPABLE, 0)  # a core file of the reaper would overwrite the command's
         if -status != signal.SIGKILL:
@@ -103,14 +111,14 @@ def _main(parent: str, cpus: str, *command: str) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited SIG_IGN would discard statuses
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    # This signal also comes when only the thread that started the reaper ends, so it is no more
-    # than a reason to look at the parent's pid again.
+    # The parent-death signal also comes when only the thread that started the reaper ends. So it
+    # is a harmless one, which just wakes the reaper to check whether its parent is still there.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCHLD)
     if cpus:
         os.sched_setaffinity(0, map(int, cpus.split(",")))
-    status = _watch(_start(list(command)), int(parent))
+    status = _wait_for_command(_start(list(command)), int(parent))
     _kill_descendants()
-    _end_like(status)
+    _exit_with(status)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,10 @@
-"""The task body and the retry policy that the local, Spark and Ray runners share."""
+"""The driver's half of a runner, which `gangline.run`, Spark and Ray share.
+
+The driver is the process that asks for the job and gets its results. A runner supplies only a way
+to start the tasks on its platform. This module gives each attempt a coordinator, works out the
+first cause of a failure, and restarts as the launcher's policy says. The tasks' half is in
+`task.py`.
+"""
 
 import contextlib
 import logging
@@ -23,7 +29,7 @@ _Start = Callable[[dict[str, Any], Callable[[], GroupAborted | None]], Iterable[
 
 
 def check_arguments(fn: object, n: object, args: object) -> None:
-    """Raises `TypeError` or `ValueError` unless `fn(group, *args)` can be asked of `n` tasks."""
+    """Raises `TypeError` or `ValueError` unless `n` tasks could call `fn(group, *args)`."""
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the group, not {fn!r}")
     if not isinstance(n, int) or n < 1:
@@ -80,8 +86,10 @@ def run_attempts(
 def _attempt(
     start: _Start, coordinator: Coordinator, job: str, attempt: int
 ) -> list[Outcome] | GroupAborted:
+    """Runs one attempt. Returns every task's outcome, or the first cause of its failure."""
+
     def frozen() -> GroupAborted | None:
-        # After any other verdict the tasks can speak for themselves, and may even recover.
+        # After any other verdict the tasks still run, so they will report it or recover from it.
         cause = coordinator.first_cause(_GROUP, job)
         return cause if cause and cause.reason == "unresponsive" else None
 
@@ -93,14 +101,14 @@ def _attempt(
             stack.callback(outcomes.close)
         for outcome in outcomes:
             if outcome.error is not None:
-                # Asked before the other tasks are stopped, whose deaths would be verdicts too.
+                # Ask before stopping the other tasks, or their deaths might be taken for the cause.
                 return _first_cause(outcome.error, coordinator.first_cause(_GROUP, job))
             succeeded.append(outcome)
     return succeeded
 
 
 def _first_cause(seen: GroupAborted, verdict: GroupAborted | None) -> GroupAborted:
-    """The coordinator's verdict, unless the runner saw that same failure and so knows more."""
+    """Prefers the coordinator's verdict, unless the runner has its own account of that failure."""
     if verdict is None or (verdict.rank, verdict.reason) == (seen.rank, seen.reason):
         return seen
     return verdict

@@ -1,4 +1,9 @@
-"""`gangline.run`: a function on several local processes."""
+"""`gangline.run`, which calls a function in several processes on this machine.
+
+The pickled function goes to the tasks in one temporary file, and each task writes its outcome to
+another. The files have no names, so that not even SIGKILL leaves them on disk. Each task runs
+`function_task.py`.
+"""
 
 import contextlib
 import functools
@@ -14,14 +19,14 @@ from typing import IO, Any, TypeVar
 
 from gangline._control.errors import GroupAborted
 from gangline.launch._job.discovery import count_cores, reserve_devices
-from gangline.launch._job.environment import Site, task_environment
-from gangline.launch._job.model import MAX_TASKS, Job, Role, Task, job_of_gang
+from gangline.launch._job.environment import LaunchContext, task_environment
+from gangline.launch._job.model import MAX_TASKS, Job, Role, TaskSpec, job_of_gang
 from gangline.launch._job.resources import Devices
 from gangline.launch._process.ports import free_ports
 from gangline.launch._process.process import describe_status
 from gangline.launch._runners.attempts import check_arguments, run_attempts
 from gangline.launch._runners.task import Outcome
-from gangline.launch._supervision.task_process import GRACE, Child
+from gangline.launch._supervision.task_process import GRACE, TaskProcess
 
 _Result = TypeVar("_Result")
 
@@ -62,13 +67,14 @@ def run(
 
 def _attempt(
     job: Job,
-    devices: Mapping[Task, Devices],
+    devices: Mapping[TaskSpec, Devices],
     work: IO[bytes],
     settings: dict[str, Any],
     frozen: Callable[[], GroupAborted | None],
 ) -> Iterator[Outcome]:
+    """Starts the tasks and yields their outcomes. Closing it stops those that still run."""
     attempt = settings["generation"]
-    site = Site(
+    context = LaunchContext(
         address=settings["address"],
         token=settings["token"],
         job_id=settings["job"].removesuffix(f"-{attempt}"),
@@ -78,19 +84,20 @@ def _attempt(
         devices=devices,
         cores=count_cores(),
     )
-    exits: queue.SimpleQueue[Child] = queue.SimpleQueue()
-    answers: dict[Child, IO[bytes]] = {}
+    exits: queue.SimpleQueue[TaskProcess] = queue.SimpleQueue()
+    outcome_files: dict[TaskProcess, IO[bytes]] = {}
     with contextlib.ExitStack() as stack:
-        stack.callback(_stop, answers)
+        stack.callback(_stop, outcome_files)
         for task in job.tasks:
-            # Files without names, so that not even SIGKILL leaves anything on disk.
-            answer = stack.enter_context(tempfile.TemporaryFile())
-            fds = (work.fileno(), answer.fileno())
+            outcome_file = stack.enter_context(tempfile.TemporaryFile())
+            fds = (work.fileno(), outcome_file.fileno())
             command = [*job.roles[task.role].command, *map(str, fds)]
-            env = task_environment(os.environ, job, site, task, attempt)
+            env = task_environment(os.environ, job, context, task, attempt)
             cpus = devices[task].get("cpu", ())
-            answers[Child(task, command, env, exits.put, cpus=cpus, pass_fds=fds)] = answer
-        running = set(answers)
+            outcome_files[TaskProcess(task, command, env, exits.put, cpus=cpus, pass_fds=fds)] = (
+                outcome_file
+            )
+        running = set(outcome_files)
         while running:
             try:
                 child = exits.get(timeout=1.0)
@@ -99,26 +106,28 @@ def _attempt(
                     yield Outcome(cause.rank, cause)
             else:
                 running.remove(child)
-                yield _outcome(child, answers[child], attempt)
+                yield _outcome(child, outcome_files[child], attempt)
 
 
-def _outcome(child: Child, answer: IO[bytes], attempt: int) -> Outcome:
-    answer.seek(0)
+def _outcome(child: TaskProcess, outcome_file: IO[bytes], attempt: int) -> Outcome:
+    """Reads the outcome that a task wrote, or describes its death if it wrote none."""
+    outcome_file.seek(0)
     try:
-        outcome: Outcome = pickle.load(answer)
+        outcome: Outcome = pickle.load(outcome_file)
     except (EOFError, pickle.UnpicklingError):
         error = GroupAborted(
             f"{child.task} {describe_status(child.process.wait())} before it returned",
             generation=attempt,
             rank=child.task.rank,
             reason="died",
-            detail=child.last_words(),
+            detail=child.stderr_tail(),
         )
         return Outcome(child.task.rank, error)
     return outcome
 
 
-def _stop(children: Mapping[Child, object]) -> None:
+def _stop(children: Mapping[TaskProcess, object]) -> None:
+    """Sends SIGTERM to each task, and kills those that outlast the grace period."""
     deadline = time.monotonic() + GRACE
     try:
         for child in children:

@@ -1,4 +1,4 @@
-"""What runs inside each task of the local, Spark and Ray runners."""
+"""The tasks' half of a runner, which `gangline.run`, Spark and Ray share."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -18,10 +18,10 @@ class Outcome:
 
 
 def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: Any) -> Outcome:
-    """Joins with `settings`, calls `fn(group, *args)`, and returns what came of it.
+    """Joins with `settings`, calls `fn(group, *args)`, and returns its result or its failure.
 
-    An exception, or a result that cannot be pickled, ends the generation for the other members
-    and comes back in the outcome as text, so the driver needs none of its classes.
+    An exception, or a result that cannot be pickled, ends the generation for the other members. It
+    comes back in the outcome as text, so the driver does not have to import the exception's class.
     """
     import cloudpickle
 
@@ -39,6 +39,7 @@ def run_task(fn: Callable[..., Any], args: Sequence[Any] = (), /, **settings: An
 
 
 def raised(error: BaseException, rank: int | None, generation: int) -> Outcome:
+    """Returns the outcome of a task that raised `error`."""
     who = "a task" if rank is None else f"rank {rank}"
     headline = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
     cause = GroupAborted(

@@ -1,6 +1,7 @@
-"""What happens to a job, and what the launcher does about it.
+"""The inputs and outputs of the restart policy: events that happen, and actions to take.
 
-Events name a task by its position in `Job.tasks`, since they travel between launchers.
+Events travel between the launchers of several machines, tagged with the name of their class. That
+is why they name a task by its position in `Job.tasks`.
 """
 
 import signal
@@ -9,14 +10,16 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from gangline.launch._coordinator.group_view import Verdict
-from gangline.launch._job.model import Task
+from gangline.launch._job.model import TaskSpec
 
 
 class Exited(Struct, tag=True, frozen=True):
+    """A task's process has ended."""
+
     task: int
     status: int  # the exit code, or the negative of a signal
-    stopped: bool = False  # the launcher had signalled it, or called its start off
-    ran: float = 0.0  # seconds
+    stopped: bool = False  # the launcher had signalled it, or cancelled its start
+    ran: float = 0.0  # seconds for which it ran
     at: float = 0.0  # seconds since the job began
     verdict: Verdict | None = None
     stderr: str = ""  # its last lines
@@ -24,7 +27,7 @@ class Exited(Struct, tag=True, frozen=True):
 
 
 class Seen(Struct, tag=True, frozen=True):
-    """Where the coordinator has the processes of an elastic gang."""
+    """The coordinator shows these tasks of an elastic gang as members, and these as spares."""
 
     attempt: int
     members: list[int]
@@ -32,6 +35,8 @@ class Seen(Struct, tag=True, frozen=True):
 
 
 class Interrupted(Struct, tag=True, frozen=True):
+    """A launcher got SIGINT, SIGTERM or SIGHUP."""
+
     signal: int
 
 
@@ -53,7 +58,9 @@ Event = Exited | Seen | Interrupted | Broken | Lost
 
 @dataclass(frozen=True)
 class Start:
-    task: Task
+    """Start a process for the task, after `delay` seconds."""
+
+    task: TaskSpec
     attempt: int
     delay: float = 0.0
     replacement: bool = False  # joins a gang that is already running
@@ -61,9 +68,9 @@ class Start:
 
 @dataclass(frozen=True)
 class Stop:
-    """Sends the signal, and SIGKILL once the grace period is over."""
+    """Send the signal after `delay` seconds, and SIGKILL once the grace period is over."""
 
-    task: Task
+    task: TaskSpec
     signal: int = signal.SIGTERM
     delay: float = 0.0
 

@@ -1,20 +1,24 @@
-"""What to restart, and when the job ends.
+"""Decides what to restart, and when the job ends.
 
 Events go in and actions come out, with no I/O and no clock. So the launchers of several machines,
-which see the same events in the same order, come to the same decisions.
+which see the same events in the same order, come to the same decisions. `run_attempts` uses the
+same policy for `gangline.run`, Spark and Ray.
 
 A *gang* is all the tasks of one group. A *holder* is a process that has been a member of an elastic
-gang, and so may hold its state. When a task fails, the first row that applies decides:
+gang, and so may hold the job's state in its memory. The *culprit* of a failure is the task that
+caused it, which is often not the first to exit. When a task fails, the first row that applies
+decides:
 
-    the gang's work had finished                       the job fails
+    elastic, and the gang's work had finished          the job fails
     elastic, a holder lives, restarts left             replace that process alone
     elastic, a holder lives, `min_size` are running    carry on without it
     restarts left                                      stop the gang, then start all of it again
     otherwise                                          the job fails
 
-A process that the coordinator sends away exits with status 0 too. So in an elastic gang whose work
-has not finished, that status is no success if the task had no place, or if the latest generation
-failed. If it leaves no holder, it is a failure.
+In an elastic gang, exit status 0 does not prove success, because a spare that the coordinator
+dismisses exits with it too. Until the gang's work has finished, that status is not counted as a
+success if the task was only waiting for a rank, or if the latest generation failed. If such an exit
+leaves no holder, it counts as a failure.
 """
 
 import collections
@@ -24,7 +28,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from gangline.launch._job.model import Job, Task
+from gangline.launch._job.model import Job, TaskSpec
 from gangline.launch._supervision.events import (
     Action,
     Broken,
@@ -39,16 +43,17 @@ from gangline.launch._supervision.events import (
 
 MAX_BACKOFF = 5.0
 _FIRST_BACKOFF = 0.1
-_STABLE_RUN = 60.0  # seconds; a failure after so long is no crash loop
-_LAST_WORDS = 1.0  # seconds for the task at fault to print its error and choose its exit status
-_HEAD_START = 5.0  # the longest that spares let the members go first, lest they take their places
-_REMEMBERED = 1000  # failures; a role may restart for ever
+_STABLE_RUN = 60.0  # seconds; a failure after a run this long is not part of a crash loop
+_CULPRIT_DELAY = 1.0  # seconds for the culprit to print its error and exit by itself
+# Spares start up to this many seconds after the members, so as not to take the members' ranks.
+_HEAD_START = 5.0
+_REMEMBERED = 1000  # how many failures are kept, since a role may restart for ever
 
 Response = Literal["replace", "carry on", "restart", "fail"]
 
 
 def backoff(restarts: int, ran: float, longest: float = MAX_BACKOFF) -> float:
-    """Seconds to pause after `restarts` earlier restarts and a run of `ran` seconds."""
+    """Returns the pause in seconds, after `restarts` earlier ones and a run of `ran` seconds."""
     doublings = 0 if ran >= _STABLE_RUN else min(restarts, 30)
     return min(_FIRST_BACKOFF * 2.0**doublings, longest)
 
@@ -56,7 +61,7 @@ def backoff(restarts: int, ran: float, longest: float = MAX_BACKOFF) -> float:
 def respond(
     *, may_restart: bool, finished: bool, holders: int, running: int, min_size: int | None
 ) -> Response:
-    """The table above. `holders` and `running` count the tasks that remain."""
+    """Applies the table above. `holders` and `running` count the tasks that remain."""
     if finished:
         return "fail"
     if min_size is not None and holders:
@@ -69,7 +74,9 @@ def respond(
 
 @dataclass
 class Failure:
-    culprit: Task
+    """One failure, and what the policy did about it."""
+
+    culprit: TaskSpec
     attempt: int
     exit: Exited  # the culprit's own if it failed by itself; else that of the first task to fail
     response: Response
@@ -79,19 +86,25 @@ class Failure:
 
 @dataclass
 class _Gang:
+    """The state of one gang's current attempt."""
+
     attempt: int = 0
-    running: set[Task] = field(default_factory=set)  # also those whose start is delayed
-    succeeded: set[Task] = field(default_factory=set)
-    holders: set[Task] = field(default_factory=set)
-    waiting: set[Task] = field(default_factory=set)  # known to have had no place in a generation
-    unproven: set[Task] = field(default_factory=set)  # replacements not yet seen as members
-    stopping: set[Task] = field(default_factory=set)
+    running: set[TaskSpec] = field(default_factory=set)  # also those whose start is delayed
+    succeeded: set[TaskSpec] = field(default_factory=set)
+    holders: set[TaskSpec] = field(default_factory=set)
+    waiting: set[TaskSpec] = field(default_factory=set)  # spares, and others known to have no rank
+    unproven: set[TaskSpec] = field(default_factory=set)  # replacements not yet seen as members
+    stopping: set[TaskSpec] = field(default_factory=set)
     restart_delay: float | None = None  # set while the gang stops in order to restart
-    failure: Failure | None = None  # why it stops
+    failure: Failure | None = None  # why the gang is stopping
 
 
 class Policy:
-    """The job has ended once `ending` is set and `over` is true."""
+    """The state of a job. Call `begin` once, and then `handle` for each event.
+
+    `ending` is set as soon as the job's outcome is known, and `over` is true once every task has
+    also stopped.
+    """
 
     def __init__(self, job: Job, max_backoff: float = MAX_BACKOFF) -> None:
         self.job = job
@@ -101,7 +114,7 @@ class Policy:
         self._max_backoff = max_backoff
         self._gangs = {group: _Gang() for group in job.groups}
         self._restarts: collections.Counter[str] = collections.Counter()  # by role
-        self._lost: set[int] = set()
+        self._lost: set[int] = set()  # the machines whose launchers are gone
 
     @property
     def over(self) -> bool:
@@ -130,12 +143,13 @@ class Policy:
             self.ending = "success"
         return actions
 
-    def _exited(self, task: Task, event: Exited) -> list[Action]:
+    def _exited(self, task: TaskSpec, event: Exited) -> list[Action]:
         gang = self._gangs[task.group]
         expected, waited = task in gang.stopping, task in gang.waiting
         for tasks in (gang.running, gang.holders, gang.waiting, gang.unproven, gang.stopping):
             tasks.discard(task)
         if expected:
+            # A culprit that exits by itself tells more than the bystander whose exit came first.
             if gang.failure and gang.failure.culprit == task and event.status and not event.stopped:
                 gang.failure.exit = replace(event, verdict=gang.failure.exit.verdict)
         elif event.status == 0:
@@ -143,34 +157,38 @@ class Policy:
                 self._succeeded(task)
             elif not gang.holders:
                 return self._failed(task, event)
-        elif not self._excused(task, event):
+        elif not self._left_by_dominant_role(task, event):
             return self._failed(task, event)
         return []
 
-    def _succeeded(self, task: Task) -> None:
+    def _succeeded(self, task: TaskSpec) -> None:
         gang = self._gangs[task.group]
         gang.succeeded.add(task)
         replicas = (other for other in self.job.tasks if other.role == task.role)
         if self.job.roles[task.role].dominant and gang.succeeded.issuperset(replicas):
             self.ending = "success"
 
-    def _excused(self, task: Task, event: Exited) -> bool:
-        """A task that fails only because a dominant role has left awaits that role's outcome."""
+    def _left_by_dominant_role(self, task: TaskSpec, event: Exited) -> bool:
+        """Whether a task failed only because a task of a dominant role left their group.
+
+        That is no failure of the job: the dominant role may still be saving, and its outcome
+        decides.
+        """
         culprit = self._culprit(task, event)
         left = event.verdict is not None and event.verdict.reason == "left"
         roles = self.job.roles
         return left and roles[culprit.role].dominant and not roles[task.role].dominant
 
-    def _culprit(self, task: Task, event: Exited) -> Task:
-        """The first task to exit is often a bystander, so the coordinator's verdict comes first."""
+    def _culprit(self, task: TaskSpec, event: Exited) -> TaskSpec:
+        """Returns the task that the verdict blames, since the first to exit may be a bystander."""
         if self.job.min_size is not None or event.verdict is None:
             return task  # in an elastic gang, ranks move and bystanders carry on
         ranks = {other.rank: other for other in self.job.gang(task.group)}
         return ranks.get(event.verdict.rank, task)
 
-    def _failed(self, task: Task, event: Exited) -> list[Action]:
+    def _failed(self, task: TaskSpec, event: Exited) -> list[Action]:
         gang, culprit = self._gangs[task.group], self._culprit(task, event)
-        if not gang.holders:  # replacements that came too late for the state were no restarts
+        if not gang.holders:  # refund the restarts spent on replacements that never got the state
             self._restarts[culprit.role] -= len(gang.unproven)
         elastic = self.job.min_size is not None
         response = respond(
@@ -180,7 +198,11 @@ class Policy:
             running=len(gang.running),
             min_size=self.job.min_size,
         )
-        delay = self._spend(culprit.role, event.ran) if response in ("replace", "restart") else 0.0
+        delay = (
+            self._count_restart(culprit.role, event.ran)
+            if response in ("replace", "restart")
+            else 0.0
+        )
         failure = Failure(culprit, gang.attempt, event, response, self._restarts[culprit.role])
         failure.state_lost = elastic and not gang.holders and not gang.succeeded
         self.failures.append(failure)
@@ -199,7 +221,7 @@ class Policy:
         limit = self.job.roles[role].restart_limit
         return limit is None or self._restarts[role] < limit
 
-    def _spend(self, role: str, ran: float) -> float:
+    def _count_restart(self, role: str, ran: float) -> float:
         """Counts a restart, and returns the pause before it."""
         self._restarts[role] += 1
         return backoff(self._restarts[role] - 1, ran, self._max_backoff)
@@ -225,7 +247,7 @@ class Policy:
                 self.ending = self.ending or Broken(event.message)
 
     def _advance(self, group: str) -> list[Action]:
-        """Does what the gang's state calls for, whichever event led to it."""
+        """Returns the actions that a gang's state calls for, whichever event led to that state."""
         gang = self._gangs[group]
         if self.ending or (gang.restart_delay is not None and gang.running):
             return self._stop(gang, gang.running)
@@ -236,7 +258,7 @@ class Policy:
             return self._stop(gang, gang.waiting) if done else []
         for task in self.job.gang(group):
             if self.job.roles[task.role].restart == "always" and self._may_restart(task.role):
-                return self._start(group, gang.attempt + 1, self._spend(task.role, 0.0))
+                return self._start(group, gang.attempt + 1, self._count_restart(task.role, 0.0))
         return []
 
     def _start(self, group: str, attempt: int, delay: float) -> list[Action]:
@@ -247,13 +269,13 @@ class Policy:
         )
         return [Start(t, attempt, delay if t in members else delay + _HEAD_START) for t in tasks]
 
-    def _stop(self, gang: _Gang, tasks: set[Task]) -> list[Action]:
+    def _stop(self, gang: _Gang, tasks: set[TaskSpec]) -> list[Action]:
         fresh = tasks - gang.stopping
         gang.stopping |= fresh
         interrupted = isinstance(self.ending, Interrupted) and self.ending.signal == signal.SIGINT
         number = signal.SIGINT if interrupted else signal.SIGTERM
         culprit = gang.failure.culprit if gang.failure else None
         return [
-            Stop(task, number, _LAST_WORDS if task == culprit else 0.0)
+            Stop(task, number, _CULPRIT_DELAY if task == culprit else 0.0)
             for task in sorted(fresh, key=lambda task: (task.role, task.index))
         ]

@@ -14,6 +14,7 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_failure(job: Job, failure: Failure) -> str:
+    """Returns one line that says who failed, and what the launcher does about it."""
     limit = job.roles[failure.culprit.role].restart_limit
     count = f"{failure.restarts}" if limit is None else f"{failure.restarts} of {limit}"
     response = {
@@ -24,11 +25,11 @@ def describe_failure(job: Job, failure: Failure) -> str:
     }[failure.response]
     if failure.state_lost:
         response = "; no process that held the state is left" + response
-    return _plain(_headline(job, failure)) + response
+    return _strip_controls(_headline(job, failure)) + response
 
 
 def summarise(policy: Policy) -> tuple[str, int]:
-    """The closing words, with the first cause last, and the exit status."""
+    """Returns the launcher's final report, which ends with the first cause, and its exit status."""
     job, failures, ending = policy.job, list(policy.failures), policy.ending
     lines = []
     if len(failures) > 1 or (failures and failures[0] is not ending):
@@ -45,12 +46,14 @@ def summarise(policy: Policy) -> tuple[str, int]:
             lines.append(f"gangline: the job was stopped by {signal.Signals(number).name}")
         case Broken(message):
             status = 1
-            lines.append(f"gangline: the job failed: {_plain(message)}")
+            lines.append(f"gangline: the job failed: {_strip_controls(message)}")
         case Failure():
             cause = _first_cause(failures)
             status = shell_status(cause.exit.status) or 1
-            lines.append(f"gangline: the job failed; first cause: {_plain(_headline(job, cause))}")
-            lines += [f"  {line}" for line in _plain(_detail(job, cause)).splitlines()]
+            lines.append(
+                f"gangline: the job failed; first cause: {_strip_controls(_headline(job, cause))}"
+            )
+            lines += [f"  {line}" for line in _strip_controls(_detail(job, cause)).splitlines()]
         case _:
             status = 0
             lines += ["gangline: the job succeeded"] if failures else []
@@ -58,7 +61,7 @@ def summarise(policy: Policy) -> tuple[str, int]:
 
 
 def _first_cause(failures: list[Failure]) -> Failure:
-    """The last failure, or the one that set off the cascade that it ends."""
+    """Returns the last failure, or the earliest of a quick series that led to it."""
     cause = failures[-1]
     for earlier in reversed(failures[:-1]):
         same_gang = (earlier.culprit.group, earlier.attempt) == (cause.culprit.group, cause.attempt)
@@ -82,6 +85,7 @@ def _headline(job: Job, failure: Failure) -> str:
 
 
 def _detail(job: Job, failure: Failure) -> str:
+    """Returns the traceback from the verdict, or else the end of the culprit's stderr."""
     verdict = failure.exit.verdict if job.min_size is None else None
     if verdict and verdict.detail:
         return verdict.detail
@@ -92,5 +96,5 @@ def _detail(job: Job, failure: Failure) -> str:
     return stderr[start:] if start >= 0 else "\n".join(stderr.splitlines()[-10:])
 
 
-def _plain(text: str) -> str:
+def _strip_controls(text: str) -> str:
     return _CONTROL.sub("", text)

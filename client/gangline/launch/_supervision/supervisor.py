@@ -1,4 +1,13 @@
-"""Carries out the policy's actions on this machine's processes, and tells it what happens."""
+"""Carries out the policy's actions on this machine's processes, and tells it what happens.
+
+One thread owns the policy and the processes. Other threads, and signal handlers, put work on its
+queue with `call`. That thread must stay free to act on a signal, so whatever can block runs
+elsewhere: asking the coordinator why a task exited, and writing to the console.
+
+An event is first *published* and then *delivered* to the policy. On one machine these are the same.
+On several, `publish` is replaced with that of the `LauncherGroup`, which delivers every launcher's
+events to all of them in one order.
+"""
 
 import contextlib
 import functools
@@ -16,8 +25,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gangline.launch._coordinator.group_view import GroupView, read_group
-from gangline.launch._job.environment import Site, task_environment
-from gangline.launch._job.model import Task
+from gangline.launch._job.environment import LaunchContext, task_environment
+from gangline.launch._job.model import TaskSpec
 from gangline.launch._process.output import show
 from gangline.launch._supervision.events import (
     Action,
@@ -31,12 +40,12 @@ from gangline.launch._supervision.events import (
 )
 from gangline.launch._supervision.policy import Policy
 from gangline.launch._supervision.summary import describe_failure
-from gangline.launch._supervision.task_process import GRACE, Child
+from gangline.launch._supervision.task_process import GRACE, TaskProcess
 
 
 @dataclass(frozen=True)
-class Handling:
-    """How the user wants the tasks treated."""
+class TaskOptions:
+    """The flags that say how tasks are stopped, and where their output goes."""
 
     grace: float = GRACE
     log_dir: Path | None = None
@@ -44,42 +53,47 @@ class Handling:
 
 
 @dataclass(frozen=True)
-class _Exit:
-    """A task's end, before the coordinator has been asked about it."""
+class _PendingExit:
+    """A task's exit, before the coordinator has been asked for its cause."""
 
-    child: Child
+    child: TaskProcess
     event: Exited
     attempt: int
     expected: bool
 
 
 class Supervisor:
-    """Everything happens on the thread that calls `run`. Other threads hand it work by `call`."""
+    """Runs this machine's tasks, on the thread that calls `run`."""
 
-    def __init__(self, policy: Policy, site: Site, handling: Handling) -> None:
-        self._policy, self._job, self._site, self._handling = policy, policy.job, site, handling
-        self.publish: Callable[[Event], None] = self.deliver  # on several machines, to them all
+    def __init__(self, policy: Policy, context: LaunchContext, task_options: TaskOptions) -> None:
+        self._policy, self._job, self._context, self._task_options = (
+            policy,
+            policy.job,
+            context,
+            task_options,
+        )
+        self.publish: Callable[[Event], None] = self.deliver
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._timers = sched.scheduler()
         self._began = time.monotonic()
-        self._delayed: dict[Task, sched.Event] = {}
-        self._children: dict[Task, Child] = {}
-        self._draining: list[Child] = []
-        self._doomed: set[Child] = set()  # the policy has asked for these to stop
-        self._signalled: set[Child] = set()
-        self._exits: queue.SimpleQueue[_Exit] = queue.SimpleQueue()
+        self._delayed: dict[TaskSpec, sched.Event] = {}
+        self._children: dict[TaskSpec, TaskProcess] = {}
+        self._draining: list[TaskProcess] = []  # ended, but their output may still be coming
+        self._stop_requested: set[TaskProcess] = set()
+        self._signalled: set[TaskProcess] = set()
+        self._exits: queue.SimpleQueue[_PendingExit] = queue.SimpleQueue()
         self._interrupted = False
         self._announcer = ThreadPoolExecutor(1)  # a blocked console must not hold up a stop
 
     def call(self, function: Callable[..., None], *args: object) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Queues a call for the supervisor's thread. Safe in any thread or signal handler."""
         self._work.put(functools.partial(function, *args))
 
     def deliver(self, event: Event) -> None:
         self.call(self._handle, event)
 
     def run(self) -> None:
-        """Returns once the job has ended, no process is left, and all output is out."""
+        """Returns once the job has ended, no process is left, and all output is written."""
         threading.Thread(target=self._explain_exits, name="gangline-exits", daemon=True).start()
         try:
             with _handling_signals(lambda number: self.call(self._interrupt, number)):
@@ -96,7 +110,8 @@ class Supervisor:
         self._announcer.shutdown()
 
     def _over(self) -> bool:
-        if isinstance(self._policy.ending, Interrupted | Broken):  # no other machine's news matters
+        # After these endings, the launcher does not wait to hear of other machines' tasks.
+        if isinstance(self._policy.ending, Interrupted | Broken):
             return not self._children
         return self._policy.over
 
@@ -112,102 +127,103 @@ class Supervisor:
     def _perform(self, actions: Iterable[Action]) -> None:
         for action in actions:
             task = action.task
-            if task not in self._site.devices:
-                continue  # another machine's
+            if task not in self._context.devices:
+                continue  # another machine runs this task
             if isinstance(action, Start):
                 self._delayed[task] = self._timers.enter(action.delay, 0, self._start, (action,))
             elif task in self._delayed:
                 self._timers.cancel(self._delayed.pop(task))
                 self.publish(Exited(self._job.tasks.index(task), -action.signal, stopped=True))
             elif child := self._children.get(task):
-                self._doomed.add(child)
+                self._stop_requested.add(child)
                 self._timers.enter(action.delay, 0, self._stop, (child, action))
 
     def _start(self, start: Start) -> None:
-        task, log_dir, shown = start.task, self._handling.log_dir, self._handling.shown
+        task, log_dir, shown = start.task, self._task_options.log_dir, self._task_options.shown
         del self._delayed[task]
         try:
-            self._children[task] = Child(
+            self._children[task] = TaskProcess(
                 task,
                 self._job.roles[task.role].command,
                 task_environment(
-                    os.environ, self._job, self._site, task, start.attempt, start.replacement
+                    os.environ, self._job, self._context, task, start.attempt, start.replacement
                 ),
                 lambda child: self.call(self._exited, child),
-                cpus=self._site.devices[task].get("cpu", ()),
+                cpus=self._context.devices[task].get("cpu", ()),
                 shown=shown is None or bool({task.name, task.role} & shown),
                 log=log_dir / f"{task.name}.log" if log_dir else None,
             )
         except (OSError, RuntimeError) as error:  # out of descriptors, memory or threads
             self.publish(Broken(f"cannot start {task}: {error}"))
 
-    def _stop(self, child: Child, stop: Stop) -> None:
+    def _stop(self, child: TaskProcess, stop: Stop) -> None:
         if child.process.poll() is None:
             self._signalled.add(child)
             child.process.ask_to_stop(stop.signal)
-            self._timers.enter(self._handling.grace, 0, self._kill_late, (child,))
+            self._timers.enter(self._task_options.grace, 0, self._kill_late, (child,))
 
-    def _kill_late(self, child: Child) -> None:
+    def _kill_late(self, child: TaskProcess) -> None:
         if child.process.poll() is None:
-            self._announce(f"killing {child.task}: it did not stop in {self._handling.grace:g} s")
+            self._announce(
+                f"killing {child.task}: it did not stop in {self._task_options.grace:g} s"
+            )
             child.process.kill()
 
     def _interrupt(self, number: int) -> None:
         if not self._interrupted:
             self._interrupted = True
-            self._handle(
-                Interrupted(number)
-            )  # at once, even if the other launchers are out of reach
+            # Handled here at once, because the other launchers may be out of reach.
+            self._handle(Interrupted(number))
             self.publish(Interrupted(number))
             self._announce(
                 f"got {signal.Signals(number).name}; "
-                f"the tasks have {self._handling.grace:g} s to stop (Ctrl-C kills them now)"
+                f"the tasks have {self._task_options.grace:g} s to stop (Ctrl-C kills them now)"
             )
         elif number == signal.SIGINT:
             for child in self._children.values():
                 child.process.kill()
 
-    def _exited(self, child: Child) -> None:
+    def _exited(self, child: TaskProcess) -> None:
         task, status, now = child.task, child.process.wait(), time.monotonic()
         del self._children[task]
         self._draining = [other for other in self._draining if not other.done] + [child]
         position, stopped = self._job.tasks.index(task), child in self._signalled
         event = Exited(position, status, stopped, ran=now - child.began, at=now - self._began)
         attempt = self._policy.attempt(task.group)
-        self._exits.put(_Exit(child, event, attempt, expected=child in self._doomed))
+        self._exits.put(_PendingExit(child, event, attempt, expected=child in self._stop_requested))
         self._signalled.discard(child)
-        self._doomed.discard(child)
+        self._stop_requested.discard(child)
 
     def _explain_exits(self) -> None:
-        """Publishes exits in their order, from a thread that may wait for a silent coordinator."""
+        """Adds the cause to each exit, and publishes them in order. Runs on a thread of its own."""
         while True:
             batch = [self._exits.get()]
             batch += [self._exits.get() for _ in range(self._exits.qsize())]
-            look = functools.cache(self._look)  # one answer serves all that came before it
+            read = functools.cache(self._read_group)  # one request serves the whole batch
             for ended in batch:
-                self.call(self.publish, self._explain(ended, look))
+                self.call(self.publish, self._explain(ended, read))
 
-    def _explain(self, ended: _Exit, look: Callable[[str, int], GroupView]) -> Exited:
+    def _explain(self, ended: _PendingExit, read: Callable[[str, int], GroupView]) -> Exited:
         event, elastic = ended.event, self._job.min_size is not None
         failed = event.status != 0 and not event.stopped
         if (failed or elastic) and not ended.expected:
-            view = look(ended.child.task.group, ended.attempt)
+            view = read(ended.child.task.group, ended.attempt)
             event = replace(event, verdict=view.verdict, job_finished=view.finished)
         if failed:
-            event = replace(event, stderr=ended.child.last_words())
+            event = replace(event, stderr=ended.child.stderr_tail())
         return replace(event, status=0) if elastic and _ended_as_spare(event.stderr) else event
 
-    def _look(self, group: str, attempt: int) -> GroupView:
-        job_id = self._site.attempt_id(attempt)
+    def _read_group(self, group: str, attempt: int) -> GroupView:
+        job_id = self._context.attempt_id(attempt)
         try:
-            view = read_group(self._site.address, self._site.token, group, job_id)
-        except OSError:  # whoever watches the coordinator reports that
+            view = read_group(self._context.address, self._context.token, group, job_id)
+        except OSError:  # the thread that watches the coordinator reports its loss
             return GroupView()
         self.call(self.observe, attempt, view)
         return view
 
     def observe(self, attempt: int, view: GroupView) -> None:
-        """Notes which processes of an elastic gang are members, and ends one that has frozen."""
+        """Publishes which tasks of an elastic gang are members, and kills any that has frozen."""
         if self._job.min_size is None:
             return
         members, spares = self._owners(view.members), self._owners(view.spares)
@@ -219,18 +235,18 @@ class Supervisor:
             self._start_spares(attempt)
 
     def _start_spares(self, attempt: int) -> None:
-        """Ends the members' head start, now that they have their places."""
+        """Starts the delayed spares at once, now that the members have their ranks."""
         for timer in list(self._delayed.values()):
             [start] = timer.argument
             if start.attempt == attempt and start.task.rank is None and not start.replacement:
                 self._timers.cancel(timer)
                 self._start(start)
 
-    def _positions(self, children: Iterable[Child]) -> list[int]:
+    def _positions(self, children: Iterable[TaskProcess]) -> list[int]:
         return [self._job.tasks.index(child.task) for child in children]
 
-    def _owners(self, pids: Iterable[int]) -> list[Child]:
-        """The tasks that these processes belong to; a member may run under a wrapper script."""
+    def _owners(self, pids: Iterable[int]) -> list[TaskProcess]:
+        """Finds the tasks of these pids. It goes by session, as a member may run under a script."""
         sessions = set()
         for pid in pids:
             with contextlib.suppress(OSError):
@@ -239,7 +255,7 @@ class Supervisor:
 
 
 def _ended_as_spare(stderr: str) -> bool:
-    """Whether Python's last words were an uncaught `GroupFinished`."""
+    """Whether a process ended with an uncaught `GroupFinished`, as an unused spare does."""
     return stderr.rpartition("\n")[2].partition(":")[0].endswith(".GroupFinished")
 
 

@@ -1,26 +1,26 @@
-"""One running task: its process, its output, and word of its end."""
+"""One running task: its process, and the threads that relay its output and report its exit."""
 
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from gangline.launch._job.model import Task
+from gangline.launch._job.model import TaskSpec
 from gangline.launch._process.output import Relay
 from gangline.launch._process.process import Process
 
 GRACE = 10.0  # seconds from SIGTERM to SIGKILL, unless the user says otherwise
 
 
-class Child:
-    """Calls `on_exit` from another thread once the task and all its descendants are gone."""
+class TaskProcess:
+    """Starts a task, and calls `on_exit` from a thread once it and its descendants are gone."""
 
     def __init__(
         self,
-        task: Task,
+        task: TaskSpec,
         command: Sequence[str],
         env: Mapping[str, str],
-        on_exit: Callable[["Child"], object],
+        on_exit: Callable[["TaskProcess"], object],
         *,
         cpus: Sequence[str] = (),
         shown: bool = True,
@@ -40,8 +40,8 @@ class Child:
         for thread in (self._stdout, self._stderr, self._waiter):
             thread.start()
 
-    def last_words(self) -> str:
-        """The end of an ended task's stderr."""
+    def stderr_tail(self) -> str:
+        """Returns the last lines of stderr. Call it once the task has ended."""
         self._stderr.finish(timeout=1.0)  # the console may be blocked
         return self._stderr.tail()
 
@@ -53,7 +53,7 @@ class Child:
     def done(self) -> bool:
         return not self._waiter.is_alive()
 
-    def _wait(self, on_exit: Callable[["Child"], object]) -> None:
+    def _wait(self, on_exit: Callable[["TaskProcess"], object]) -> None:
         self.process.wait()
         on_exit(self)
         self._stdout.finish()
