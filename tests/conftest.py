@@ -1,3 +1,5 @@
+import compileall
+import os
 import signal
 from functools import cache
 
@@ -5,6 +7,7 @@ import cloudpickle
 import pytest
 
 import gangline
+import gangline_coord
 from tests.support.gang import Gang, coordinator
 
 
@@ -13,6 +16,11 @@ def pytest_configure():
     # test's Ctrl-C would never arrive. A handler is not inherited: children get the default back.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    # The tests start hundreds of interpreters. Under PYTHONDONTWRITEBYTECODE, as in many images,
+    # each would compile a checkout's sources again, which adds a fifth to the cost of a launch.
+    for package in (gangline, gangline_coord):
+        compileall.compile_dir(os.path.dirname(package.__file__), quiet=2)
 
 
 @cache
