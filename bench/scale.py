@@ -83,8 +83,8 @@ async def measure(size: int, rounds: int, idle: float, times: dict[str, list[flo
         await asyncio.sleep(idle)
         await barrier(members)
         memory = (server.memory_info().rss - empty) / size / 1000
-        assert all(member.pulse.acks for member in members)
         for member in members:
+            assert await member.heartbeat.read() == b""  # the coordinator has answered a heartbeat
             member.close()
     return memory
 

@@ -19,9 +19,11 @@ async def address():
         failed = await SimulatedMember.connect(address, token="secret")
         await form([failed], "failed")
         for member in stuck[:-1]:
-            member.arrive("barrier('loaded')")
+            await member.arrive("barrier('loaded')")
         await barrier([failed])
-        failed.send(m.Report(failed.generation_id, "raised", "raised KeyError", "line 1\nline 2"))
+        await failed.send(
+            m.Report(failed.generation_id, "raised", "raised KeyError", "line 1\nline 2")
+        )
         await failed.control.expect(m.Ended)
         yield address
         for member in [*stuck, failed]:

@@ -11,14 +11,14 @@ from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
 from tests.support.simulated import Socket
 
-_ODD: list[Any] = [
+_ODD_VALUES: list[Any] = [
     *(None, True, -1, 0, 1, 2**63, 2**64 - 1, -(2**63), 0.5, float("nan"), float("inf")),
     *("", "x" * 300, "\x00\x1b[2J", b"", b"\xff" * 300, [], [[]], [0, 0], {}, {0: 0}, {"a": []}),
 ]
 
 
 def samples(group: str, generation_id: int) -> list[m.Message | m.Beat]:
-    """A well-formed message of each kind that a member sends."""
+    """Returns a well-formed message of each kind that a member sends."""
     task = m.Task("h", 1, m.Contact("127.0.0.1", 1, "k/h", ""), "r", {"gpu": ["0"]}, b"\x01")
     position = m.Position(0, 1, 5, "all_reduce", "running", True, 9, [m.Flow(1, 2, 3, 1)])
     return [
@@ -35,7 +35,7 @@ def samples(group: str, generation_id: int) -> list[m.Message | m.Beat]:
 
 
 def damage(random: Random, message: m.Message | m.Beat) -> bytes:
-    """The message with a field, or some bytes, changed. Now and then it is still well formed."""
+    """Encodes the message with a field or some bytes changed. It may still be well formed."""
     data = codec.encode(message)
     place = random.randrange(len(data))
     match random.randrange(10):
@@ -54,7 +54,7 @@ def damage(random: Random, message: m.Message | m.Beat) -> bytes:
 
 def _mutate(random: Random, value: Any) -> Any:
     if not (value and isinstance(value, dict | list)) or random.random() < 0.1:
-        return random.choice(_ODD)
+        return random.choice(_ODD_VALUES)
     key = random.choice(list(value) if isinstance(value, dict) else range(len(value)))
     if random.random() < 0.15:
         del value[key]
@@ -88,17 +88,19 @@ async def send_malformed(
     async def attempt(where: str, harmless: list[bytes], data: bytes) -> None:
         sockets = [control := await Socket.open(address, m.CONTROL_PATH)]
         if where != "first":
-            control.write(codec.encode(originals[0]))
+            await control.write(codec.encode(originals[0]))
             key = (await control.expect(m.Welcome)).key
-            if where == "pulse":
+            if where == "heartbeat":
                 sockets.append(await Socket.open(address, m.PULSE_PATH, {m.PULSE_HEADER: key}))
-            for other in harmless:
-                control.write(other)
-        sockets[-1].write(data)
+        # An earlier message may be refused too, and a write after that would lose the refusal.
+        with control.corked():
+            for other in harmless if where != "first" else []:
+                await control.write(other)
+            await sockets[-1].write(data)
         await control.expect(m.Refused)
         refusals[where] += 1
         for socket in sockets:
-            socket.transport.abort()
+            socket.abort()
 
     async def worker(share: int) -> None:
         for _ in range(share):
@@ -106,7 +108,7 @@ async def send_malformed(
             while not _is_malformed(data := damage(random, original := random.choice(originals))):
                 if not isinstance(original, m.Leave):  # which would close before the refusal
                     harmless.append(data)
-            where = {m.Hello: "first", m.Beat: "pulse"}.get(type(original), "control")
+            where = {m.Hello: "first", m.Beat: "heartbeat"}.get(type(original), "control")
             await attempt(where, harmless, data)
 
     workers = 20

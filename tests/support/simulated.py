@@ -1,27 +1,29 @@
-"""Simulated members: the real protocol over real sockets, thousands to a process."""
+"""Simulated members, which speak the control protocol over real sockets and have no data path.
+
+They are light enough for one process to hold thousands.
+"""
 
 import asyncio
-import base64
 import os
-import struct
+import socket
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Self, TypeVar, cast
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from typing import Any, Self, TypeVar
+
+import aiohttp
 
 from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
 
 T = TypeVar("T")
-BINARY, CLOSE = 2, 8
-_KEY = base64.b64encode(bytes(16)).decode()
 
 
 @contextmanager
 def coordinator(*flags: str, **popen: Any) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """Runs a coordinator as a program, and gives its address and its process."""
+    """Runs a coordinator in a process of its own, and yields its address and the process."""
     command = [sys.executable, "-m", "gangline_coord", "--port", "0", *flags]
     clean = {name: value for name, value in os.environ.items() if not name.startswith("GANGLINE_")}
     popen["env"] = clean | popen.get("env", {})
@@ -33,88 +35,60 @@ def coordinator(*flags: str, **popen: Any) -> Iterator[tuple[str, subprocess.Pop
             process.kill()
 
 
-def frame(payload: bytes, opcode: int = BINARY) -> bytes:
-    """A client's frame, with a mask of zeros so that the payload need not change."""
-    size = len(payload)
-    if size < 126:
-        return struct.pack("!BBI", 0x80 | opcode, 0x80 | size, 0) + payload
-    if size < 1 << 16:
-        return struct.pack("!BBHI", 0x80 | opcode, 0x80 | 126, size, 0) + payload
-    return struct.pack("!BBQI", 0x80 | opcode, 0x80 | 127, size, 0) + payload
+class Socket:
+    """A WebSocket to the coordinator. Its `transport` lets a test misbehave below the protocol."""
 
-
-class Socket(asyncio.Protocol):
-    """A WebSocket client. Empty frames, which answer beats, are only counted."""
-
-    def __init__(self) -> None:
-        self.inbox: deque[bytes] = deque()
-        self.acks = 0
-        self.closed = False
-        self._buffer = bytearray()
-        self._upgraded = False
-        self._waiter: asyncio.Future[None] | None = None
+    def __init__(
+        self, websocket: aiohttp.ClientWebSocketResponse, response: aiohttp.ClientResponse
+    ) -> None:
+        self._websocket, self._response = websocket, response
+        self.transport = response.connection.transport
 
     @classmethod
     async def open(cls, address: str, path: str, headers: dict[str, str] | None = None) -> Self:
-        host, _, port = address.rpartition(":")
-        _, socket = await asyncio.get_running_loop().create_connection(cls, host, int(port))
-        fields = {
-            "Host": address,
-            "Upgrade": "websocket",
-            "Connection": "Upgrade",
-            "Sec-WebSocket-Key": _KEY,
-            "Sec-WebSocket-Version": "13",
-        } | (headers or {})
-        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        socket.transport.write(f"GET {path} HTTP/1.1\r\n{lines}\r\n".encode())
-        response = await socket.read()
-        if not response.startswith(b"HTTP/1.1 101"):
-            socket.transport.abort()
-            raise ConnectionRefusedError((response + socket._buffer).decode())
-        return socket
+        """Raises ConnectionRefusedError, with the HTTP status and text if there was an answer."""
+        responses = []  # aiohttp shows the response to the handshake only to this hook
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        async def inspect(response: aiohttp.ClientResponse) -> None:
+            if response.status != HTTPStatus.SWITCHING_PROTOCOLS:
+                raise ConnectionRefusedError(f"{response.status} {await response.text()}")
+            responses.append(response)
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed = True
-        self._wake()
+        session = aiohttp.ClientSession(raise_for_status=inspect)
+        try:
+            url = f"http://{address}{path}"
+            websocket = await session.ws_connect(url, headers=headers, max_msg_size=0)
+        except BaseException as error:
+            await session.close()
+            if isinstance(error, aiohttp.ClientConnectorError):
+                raise error.os_error from None
+            raise
+        session.detach()  # the socket outlives its session, and `abort` closes it
+        return cls(websocket, responses[0])
 
-    def data_received(self, data: bytes) -> None:
-        buffer = self._buffer
-        buffer += data
-        if not self.inbox and not self._upgraded and (end := buffer.find(b"\r\n\r\n")) >= 0:
-            self._upgraded = buffer.startswith(b"HTTP/1.1 101")
-            self.inbox.append(bytes(buffer[:end]))
-            del buffer[: end + 4]
-        while self._upgraded and len(buffer) >= 2:
-            start = {126: 4, 127: 10}.get(buffer[1], 2)
-            end = start + (buffer[1] if start == 2 else int.from_bytes(buffer[2:start]))
-            if len(buffer) < end:
-                break
-            if end == start:
-                self.acks += 1
-            elif buffer[0] & 0x0F != CLOSE:
-                self.inbox.append(bytes(buffer[start:end]))
-            del buffer[:end]
-        if self.inbox:
-            self._wake()
+    async def write(self, payload: bytes) -> None:
+        """Sends a message, or drops it if the connection has closed."""
+        with suppress(ConnectionError):
+            await self._websocket.send_bytes(payload)
 
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    @contextmanager
+    def corked(self) -> Iterator[None]:
+        """Holds back what is written in the block, and then sends it all together."""
+        connection = self.transport.get_extra_info("socket")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+        yield
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
-    def write(self, payload: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(frame(payload))
+    def abort(self) -> None:
+        """Drops the connection at once, as the death of a process does."""
+        self.transport.abort()
+        self._response.close()
 
     async def read(self) -> bytes:
-        while not self.inbox:
-            if self.closed:
-                raise ConnectionResetError("the coordinator closed the connection")
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        return self.inbox.popleft()
+        message = await self._websocket.receive()
+        if message.type is not aiohttp.WSMsgType.BINARY:
+            raise ConnectionResetError("the coordinator closed the connection")
+        return message.data
 
     async def expect(self, kind: type[T]) -> T:
         message = codec.decode_from_coordinator(await self.read())
@@ -124,14 +98,14 @@ class Socket(asyncio.Protocol):
 
 
 class SimulatedMember:
-    """Beats four times in each `liveness`, as an idle member does, until it is closed or frozen."""
+    """A member that sends four heartbeats in each `liveness`, until it is closed or frozen."""
 
-    def __init__(self, control: Socket, pulse: Socket, task: m.Task, liveness: float) -> None:
-        self.control, self.pulse, self.task = control, pulse, task
+    def __init__(self, control: Socket, heartbeat: Socket, task: m.Task, liveness: float) -> None:
+        self.control, self.heartbeat, self.task = control, heartbeat, task
         self.generation_id = self.calls = 0
         self.positions = [m.Position(m.WORLD, 0, 0, "", "done", False, 0, [])]
         self._period = liveness / 4
-        self.beat()
+        self._beat()
 
     @classmethod
     async def connect(
@@ -139,39 +113,43 @@ class SimulatedMember:
     ) -> Self:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         control = await Socket.open(address, m.CONTROL_PATH, headers)
-        control.write(codec.encode(m.Hello(m.VERSION, liveness)))
+        await control.write(codec.encode(m.Hello(m.VERSION, liveness)))
         welcome = await control.expect(m.Welcome)
-        pulse = await Socket.open(address, m.PULSE_PATH, headers | {m.PULSE_HEADER: welcome.key})
+        heartbeat = await Socket.open(
+            address, m.PULSE_PATH, headers | {m.PULSE_HEADER: welcome.key}
+        )
         contact = m.Contact("127.0.0.1", 1, "kernel/host", "")
         fields = {"host": f"node-{pid // 8}", "pid": pid, "contact": contact} | task
-        return cls(control, pulse, m.Task(**fields), liveness)
+        return cls(control, heartbeat, m.Task(**fields), liveness)
 
-    def beat(self) -> None:
-        self.pulse.write(codec.encode(m.Beat(self.generation_id, self.positions)))
-        self._timer = asyncio.get_running_loop().call_later(self._period, self.beat)
+    def _beat(self) -> None:
+        beat = codec.encode(m.Beat(self.generation_id, self.positions))
+        self._sending = asyncio.create_task(self.heartbeat.write(beat))
+        self._timer = asyncio.get_running_loop().call_later(self._period, self._beat)
 
-    def send(self, message: m.Message) -> None:
-        self.control.write(codec.encode(message))
+    async def send(self, message: m.Message) -> None:
+        await self.control.write(codec.encode(message))
 
-    def join(self, group: str, size: int, **settings: Any) -> None:
-        self.send(m.Join(group, self.task, timeout=300, size=size, **settings))
+    async def join(self, group: str, size: int, **settings: Any) -> None:
+        await self.send(m.Join(group, self.task, timeout=300, size=size, **settings))
 
     async def formed(self) -> m.Formed:
         formed = await self.control.expect(m.Formed)
         self.generation_id, self.calls = formed.generation_id, 0
         return formed
 
-    def arrive(self, signature: str = "barrier()", value: bytes | None = None) -> None:
+    async def arrive(self, signature: str = "barrier()", value: bytes | None = None) -> None:
         self.calls += 1
-        self.send(m.Arrive(self.generation_id, m.WORLD, self.calls, signature, 300, value))
+        await self.send(m.Arrive(self.generation_id, m.WORLD, self.calls, signature, 300, value))
 
     def freeze(self) -> None:
+        """Stops the heartbeats, and leaves both connections open."""
         self._timer.cancel()
 
     def close(self) -> None:
         self.freeze()
-        self.control.transport.abort()
-        self.pulse.transport.abort()
+        self.control.abort()
+        self.heartbeat.abort()
 
 
 async def connect_all(address: str, count: int, **settings: Any) -> list[SimulatedMember]:
@@ -186,13 +164,13 @@ async def connect_all(address: str, count: int, **settings: Any) -> list[Simulat
 
 async def form(members: list[SimulatedMember], group: str, **settings: Any) -> None:
     for rank, member in enumerate(members):
-        member.join(group, len(members), rank=rank, **settings)
+        await member.join(group, len(members), rank=rank, **settings)
     for member in members:
         await member.formed()
 
 
 async def barrier(members: list[SimulatedMember]) -> None:
     for member in members:
-        member.arrive()
+        await member.arrive()
     for member in members:
         await member.control.expect(m.Release)

@@ -27,15 +27,15 @@ async def test_it_follows_a_job_and_keeps_its_text_as_text(address, gang, tab):
     await tab.call("Page.navigate", url=f"http://{address}/")
     await tab.shows("0 groups")
     a, b = await gang(address, group=MARKUP, role=MARKUP, devices={"gpu": ["3"]})
-    b.send(m.Usage({"3": 0.42}))
-    a.arrive(f"barrier({MARKUP})")
+    await b.send(m.Usage({"3": 0.42}))
+    await a.arrive(f"barrier({MARKUP})")
     text = await tab.shows("waiting for rank 1")
     assert text.count(MARKUP) == 5 and "42%" in text and "holding others up" in text
 
-    b.send(m.Report(b.generation_id, "raised", "raised KeyError", f"Traceback {MARKUP}"))
+    await b.send(m.Report(b.generation_id, "raised", "raised KeyError", f"Traceback {MARKUP}"))
     await tab.shows("raised KeyError")
     await tab.click(".past summary")
-    a.join(MARKUP, 2)
+    await a.join(MARKUP, 2)
     assert f"Traceback {MARKUP}" in await tab.shows("Not formed: 1 of 2")  # it has stayed open
     assert await tab.value("document.images.length") == 0
     fetched = await tab.value("performance.getEntriesByType('resource').map((e) => e.name)")
@@ -62,7 +62,7 @@ async def test_the_latecomer_among_thousands_comes_first(tab):
         members = await connect_all(address, 2000, liveness=60)
         await form(members, "large")
         for member in members[:1717] + members[1718:]:
-            member.arrive()
+            await member.arrive()
         await tab.call("Page.navigate", url=f"http://{address}/")
         await tab.shows("waiting for rank 1717 ")
         ranks = "[...document.querySelectorAll('.member')].map((row) => row.cells[0].innerText)"

@@ -45,7 +45,7 @@ async def test_it_logs_one_line_per_event_and_stops_on_sigterm(gang, tmp_path, l
         _, writer = await asyncio.open_connection(*address.split(":"))
         writer.write(b"GET / HTTP/1.1\r\nAuthorization: Bearer s3cret\x00\r\n\r\n")
         (member,) = await gang(address, size=1, group="a\nb", token="s3cret")
-        member.send(m.Report(member.generation_id, "raised", "raised \x1b[2J\nfake line"))
+        await member.send(m.Report(member.generation_id, "raised", "raised \x1b[2J\nfake line"))
         await member.control.expect(m.Ended)
         writer.close()
         process.terminate()

@@ -10,11 +10,17 @@ from gangline_coord.protocol import codec, limits
 from gangline_coord.protocol import messages as m
 from gangline_coord.server import guard
 from tests.support import fuzz
-from tests.support.simulated import Socket, barrier, frame
+from tests.support.simulated import Socket, barrier
 
-HELLO = frame(codec.encode(m.Hello(m.VERSION, 10)))
+
+class Raw(bytes):
+    """Bytes that go on the wire as they are, and not inside a WebSocket frame."""
+
+
+HELLO = codec.encode(m.Hello(m.VERSION, 10))
 NESTED = b"\x82\xa4type\xa5Usage\xa1x" + b"\x91" * 100_000 + b"\xc0"
-TOO_LARGE = struct.pack("!BBQI", 0x82, 0xFF, limits.MAX_MESSAGE + 2, 0)  # the header is enough
+TEXT = Raw(struct.pack("!BBI", 0x81, 0x85, 0) + b"hello")
+TOO_LARGE = Raw(struct.pack("!BBQI", 0x82, 0xFF, limits.MAX_MESSAGE + 2, 0))  # only the header
 
 
 async def until_closed(socket):
@@ -28,17 +34,17 @@ async def until_closed(socket):
     [
         (
             False,
-            frame(msgspec.msgpack.encode({"version": 9})),
+            msgspec.msgpack.encode({"version": 9}),
             "version 9 and the coordinator version 1",
         ),
-        (False, frame(b"\xc1"), "malformed"),
-        (False, frame(b"hello", opcode=1), "only BINARY"),
+        (False, b"\xc1", "malformed"),
+        (False, TEXT, "only BINARY"),
         (False, TOO_LARGE, f"limit of {limits.MAX_MESSAGE} bytes"),
         (True, TOO_LARGE, f"limit of {limits.MAX_MESSAGE} bytes"),
-        (True, frame(NESTED), "nested too deeply"),
-        (True, frame(msgspec.msgpack.encode({"type": "Join", "group": 5})), "$.group"),
+        (True, NESTED, "nested too deeply"),
+        (True, msgspec.msgpack.encode({"type": "Join", "group": 5}), "$.group"),
         (True, HELLO, "Hello twice"),
-        (True, b"\xff\xff\xff\xff", "frame is malformed"),
+        (True, Raw(b"\xff\xff\xff\xff"), "frame is malformed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -46,9 +52,12 @@ async def test_a_bad_message_is_refused_by_name(address, gang, greet, data, word
     members = await gang(address)
     stranger = await Socket.open(address, m.CONTROL_PATH)
     if greet:
-        stranger.transport.write(HELLO)
+        await stranger.write(HELLO)
         await stranger.expect(m.Welcome)
-    stranger.transport.write(data)
+    if isinstance(data, Raw):
+        stranger.transport.write(data)
+    else:
+        await stranger.write(data)
     assert words in (await stranger.expect(m.Refused)).message
     await until_closed(stranger)
     await barrier(members)
@@ -57,7 +66,7 @@ async def test_a_bad_message_is_refused_by_name(address, gang, greet, data, word
 async def test_seeded_malformed_messages_leave_a_group_undisturbed(address, gang):
     members = await gang(address)
     refusals = await fuzz.send_malformed(address, "g", members[0].generation_id, 500, seed=0)
-    assert refusals.total() == 500 and refusals.keys() == {"first", "control", "pulse"}
+    assert refusals.total() == 500 and refusals.keys() == {"first", "control", "heartbeat"}
     await barrier(members)
 
 
@@ -65,26 +74,26 @@ async def test_the_largest_value_is_exchanged(address, gang):
     members = await gang(address)
     values = [b"x" * limits.MAX_VALUE, b"y" * 300]
     for member, value in zip(members, values, strict=True):
-        member.arrive("exchange", value)
+        await member.arrive("exchange", value)
     for member in members:
         assert (await member.control.expect(m.Release)).values == values
 
 
-@pytest.mark.parametrize("connection", ["control", "pulse"])
+@pytest.mark.parametrize("connection", ["control", "heartbeat"])
 async def test_losing_either_connection_is_a_death(address, gang, connection):
     a, b = await gang(address)
-    getattr(b, connection).transport.abort()
+    getattr(b, connection).abort()
     ended = await a.control.expect(m.Ended)
     assert (ended.reason, ended.rank) == ("died", 1)
-    await until_closed(b.control), await until_closed(b.pulse)
+    await until_closed(b.control), await until_closed(b.heartbeat)
 
 
 async def test_a_leave_counts_even_if_the_heartbeat_connection_closes_first(address, gang):
     a, b = await gang(address)
-    b.pulse.transport.close()
-    b.send(m.Leave(b.generation_id, {0: 0}))
+    b.heartbeat.transport.close()
+    await b.send(m.Leave(b.generation_id, {0: 0}))
     b.control.transport.close()
-    a.arrive()
+    await a.arrive()
     assert (await a.control.expect(m.Ended)).reason == "left"
 
 
@@ -92,8 +101,12 @@ async def test_a_frozen_member_is_told_on_the_connection_that_it_keeps(address, 
     (member,) = await gang(address, size=1, liveness=0.5)
     member.freeze()
     assert (await member.control.expect(m.Ended)).reason == "unresponsive"
-    assert member.pulse.acks >= 1 and not member.pulse.inbox
-    member.join("g", 1)
+    answers = []
+    with pytest.raises(TimeoutError):
+        while True:
+            answers.append(await asyncio.wait_for(member.heartbeat.read(), 0.2))
+    assert set(answers) == {b""}
+    await member.join("g", 1)
     assert (await member.formed()).generation == 1
 
 
@@ -107,7 +120,7 @@ async def test_a_member_that_stops_reading_is_dropped_and_stalls_nobody(address,
     deaf, peer = await gang(address, info=bytes(limits.MAX_INFO))
     deaf.control.transport.pause_reading()
     for _ in range(2000):
-        deaf.send(m.Fetch(deaf.generation_id, "roster"))
+        await deaf.send(m.Fetch(deaf.generation_id, "roster"))
     await barrier(others)
     ended = await peer.control.expect(m.Ended)
     assert (ended.reason, ended.rank) == ("died", 0)
@@ -129,4 +142,4 @@ async def test_a_crowd_that_never_joins_cannot_lock_members_out(address, gang, m
     await until_closed(crowd[0])
     await barrier(await gang(address))
     for socket in crowd:
-        socket.transport.abort()
+        socket.abort()
