@@ -1,8 +1,8 @@
 """A training step of DistributedDataParallel on Gangline and on Gloo, on the CPU.
 
 The model is six square layers, and a step is forward, backward and SGD, with DDP's own defaults and
-one thread a rank. The backends take turns in the same processes; a figure is the median turn's
-median step on rank 0. "no traffic" is DDP with a hook that sends nothing.
+one thread a rank. The backends take turns in the same processes. A turn's time is rank 0's median
+step, and the median turn counts. "no traffic" is DDP with a hook that sends nothing.
 
     python -m bench.ddp
 """
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
     parser.add_argument("--keep-heap", action="store_true", help="malloc keeps what is freed")
     args = parser.parse_args()
-    if args.keep_heap:  # or else each step faults in fresh pages for its gradients
+    if args.keep_heap:  # without this, each step faults in fresh pages for its gradients
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 32))
     figures = {ranks: gangline.run(member, ranks, (args,))[0] for ranks in args.ranks}
     print(f"{LAYERS * args.width * (args.width + 1):,} parameters, batch {args.batch}")

@@ -1,10 +1,10 @@
-"""What the engine costs besides time on the wire, on both transports.
+"""What the engine costs besides time on the wire, over shared memory and over TCP.
 
-fusion   200 arrays of 4 KiB as a list, against one array of 800 KiB
+fusion   an all-reduce of 200 arrays of 4 KiB as a list, against one array of 800 KiB
 idle     the CPU time of a member that waits 5 s for a late peer
-overlap  how much of an asynchronous all-reduce is left after Python has computed meanwhile
-memory   the most that a member holds beside its array of 512 MiB, shared segments included
-kill     from a SIGKILL in mid-reduce until the last survivor raises, at worst
+overlap  how much of an asynchronous all-reduce is left to wait for after Python has computed
+memory   the most memory that a member needs beside its array of 512 MiB, shared segments included
+kill     the longest time from a SIGKILL during an all-reduce until the last survivor raises
 """
 
 import dataclasses
@@ -48,7 +48,8 @@ def fusion(transport: str, repeats: int) -> Iterator[Target]:
 def _time_list(worker: Worker, budget: float) -> Timing:
     library, length = worker.library, PIECE_BYTES // 4
     whole = reduction(library.bind_sum, library.rank, library.size, Load(PIECES * length))
-    pieces = np.empty((PIECES, length + 4), np.float32)[:, :length]  # apart, as malloc leaves them
+    # Gaps keep the pieces apart, as separately allocated arrays would be.
+    pieces = np.empty((PIECES, length + 4), np.float32)[:, :length]
     work = dataclasses.replace(
         whole,
         call=partial(worker.group.all_reduce, list(pieces)),
@@ -77,14 +78,15 @@ def _wait_for_late_peer(worker: Worker) -> float:
 def overlap(transport: str, repeats: int) -> Iterator[Target]:
     with pool.start("gangline", 2, transport) as workers:
         blocking = workers.time_sum(BUSY_BYTES, 0.2)
-        # The engine shares its cores with the computation, so that must outlast a blocking call.
+        # The engine shares its cores with the computation, which must therefore last
+        # longer than a blocking call does.
         waits = [max(workers.run(_wait_after_computing, 4 * blocking)) for _ in range(repeats)]
     share = 100 * statistics.median(waits) / blocking
     yield Target("share of a blocking call's time left to wait", share, "at most", 10, "%")
 
 
 def _wait_after_computing(worker: Worker, seconds: float) -> float:
-    """The time in the engine's two calls, with pure Python holding the GIL between them."""
+    """Returns the time to start a call and to wait for it. Python holds the GIL in between."""
     x = np.ones(BUSY_BYTES // 4, np.float32)
     worker.library.barrier()
     start = time.perf_counter()

@@ -3,7 +3,7 @@
 The hosts are network namespaces, so this takes root. The all-reduce's rate is what a ring must send
 over each link, 2(n - 1)/n of the array, divided by its time.
 
-    shaped     4 hosts at 1 Gbit/s: plain, with compress="bf16", and Gloo if it is installed
+    shaped     4 hosts at 1 Gbit/s: uncompressed, with compress="bf16", and Gloo if it is installed
     hierarchy  2 such hosts of 2 members, against one flat ring over TCP
     delayed    4 hosts whose links each add 5 ms in each direction, a round trip of 20 ms
 """
@@ -34,11 +34,11 @@ Figures = dict[str, float]
 def shaped(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
     with hosts.network(4) as net, contextlib.ExitStack() as stack:
         net.shape(LINK_BITS_PER_SECOND)
-        own = stack.enter_context(pool.start("gangline", 4, "shm", net.hosts, net.hub))
+        workers = stack.enter_context(pool.start("gangline", 4, "shm", net.hosts, net.hub))
         turns = {
             "iperf3": partial(_ring_seconds_by_iperf, [(net.hosts[0], net.hosts[1])], options),
-            "Gangline": partial(own.time_sum, SIZE, options.seconds),
-            "compressed": partial(own.time_sum, SIZE, options.seconds, "bf16"),
+            "Gangline": partial(workers.time_sum, SIZE, options.seconds),
+            "compressed": partial(workers.time_sum, SIZE, options.seconds, "bf16"),
         }
         if pool.has_gloo():
             gloo = stack.enter_context(pool.start("gloo", 4, "tcp", net.hosts))
@@ -73,10 +73,10 @@ def delayed(options: argparse.Namespace) -> tuple[Figures, list[Target]]:
     with hosts.network(4) as net:
         net.delay(DELAY_MS)
         ring = list(zip(net.hosts, [*net.hosts[1:], net.hosts[0]], strict=True))
-        with pool.start("gangline", 4, "shm", net.hosts, net.hub) as own:
+        with pool.start("gangline", 4, "shm", net.hosts, net.hub) as workers:
             turns = {
                 "iperf3": partial(_ring_seconds_by_iperf, ring, options),
-                "Gangline": partial(own.time_sum, SIZE, options.seconds),
+                "Gangline": partial(workers.time_sum, SIZE, options.seconds),
             }
             times = _take_turns(turns, options.repeats)
     share = 100 * times["iperf3"] / times["Gangline"]
@@ -92,10 +92,11 @@ def _take_turns(turns: dict[str, Callable[[], float]], repeats: int) -> Figures:
 
 
 def _ring_seconds_by_iperf(flows: list[tuple[Host, Host]], options: argparse.Namespace) -> float:
-    """How long the ring's bytes take at the mean rate of simultaneous flows, after slow start."""
+    """Returns the time that the ring's bytes take at the mean rate of simultaneous iperf3 flows."""
     with contextlib.ExitStack() as stack:
         for _, receiver in flows:
             stack.enter_context(_iperf_server(receiver))
+        # The first second is left out, because of TCP's slow start.
         limits = ["--omit", "1", "--time", str(max(1, round(options.seconds))), "--json"]
         commands = [[*a.prefix, "iperf3", "--client", b.address, *limits] for a, b in flows]
         clients = [

@@ -1,7 +1,8 @@
-"""How soon a job of four is working again after a death, and names a frozen member or a cut link.
+"""Times how soon an elastic job of four recovers from a death, and names the cause of a silence.
 
-The members sum small arrays as fast as they can, and commit after each. Every time runs from just
-before the fault, and ends when the last survivor has got there.
+The members sum small arrays as fast as they can, and commit after each sum. Every time runs from
+just before the fault until the last survivor has made its next step, or has been told which member
+is frozen or which link is cut.
 """
 
 import random
@@ -18,8 +19,8 @@ from tests.support.chaos import elastic_gang
 from tests.support.chaos.elastic_gang import SIZE, ElasticGang, MemberProcess
 from tests.support.chaos.programs import Workload
 
-RECOVERY = 250.0  # milliseconds
-NAMING = 1.0  # seconds beyond `liveness`
+RECOVERY = 250.0  # the target for a death, in milliseconds
+NAMING = 1.0  # the target for a silence, in seconds beyond `liveness`
 
 Trial = Callable[
     [ElasticGang, MemberProcess, list[MemberProcess]], float
@@ -27,7 +28,7 @@ Trial = Callable[
 
 
 def kill(gang: ElasticGang, victim: MemberProcess, survivors: list[MemberProcess]) -> float:
-    """Until the survivors' first all-reduce of the next generation has returned."""
+    """Returns the seconds until every survivor has made a step in the next generation."""
     generation, victim.must_exit, started = gang.latest.generation, True, time.monotonic()
     victim.signal(signal.SIGKILL)
     gang.wait_until(
@@ -43,7 +44,7 @@ def freeze(gang: ElasticGang, victim: MemberProcess, survivors: list[MemberProce
 
 
 def cut(gang: ElasticGang, victim: MemberProcess, others: list[MemberProcess]) -> float:
-    """Both ends of the link still reach the coordinator."""
+    """Cuts the link between two members that both still reach the coordinator."""
     ends = [victim, gang.active()[victim.first_step.rank ^ 1]]
     started = time.monotonic()
     gang.net.cut(ends[0].host, ends[1].host)
@@ -60,7 +61,7 @@ def _until_named(
     reason: str,
     suspects: list[MemberProcess],
 ) -> float:
-    """Also removes the member that was named."""
+    """Returns the seconds until every witness has the right verdict, and kills the member named."""
     by_rank = {suspect.first_step.rank: suspect for suspect in suspects}
     gang.wait_until(
         "a verdict", lambda: all(w.aborted and w.aborted.at > started for w in witnesses)
@@ -88,7 +89,7 @@ def measure(
             while sum(not member.must_exit for member in gang.members) < SIZE + spare:
                 gang.add()
             gang.wait_until("four members", partial(gang.is_running, SIZE, time.monotonic()))
-            gang.observe(choices.uniform(0.15, 0.35))  # by when a spare is waiting
+            gang.observe(choices.uniform(0.15, 0.35))  # long enough for a spare to have joined
             members = gang.active()
             times.append(trial(gang, members.pop(choices.randrange(SIZE)), members))
         gang.finish()

@@ -1,7 +1,12 @@
 """The coordinator under load: `python -m bench.scale [growth] [store] [groups] [fuzz]`.
 
-Each part starts a coordinator, drives simulated members from this process, prints its figures,
-and makes the exit status 1 if it misses its target.
+Each part starts a coordinator, drives simulated members from this process, and prints its figures.
+The exit status is 1 if a part misses its target.
+
+    growth  how the times to form, pass a barrier and report a death grow with ten times the members
+    store   a barrier, against one on PyTorch's TCPStore
+    groups  many small groups side by side, in some of which members die
+    fuzz    malformed messages, beside a group that must not be disturbed
 """
 
 import argparse
@@ -29,7 +34,7 @@ from tests.support import fuzz
 from tests.support.simulated import SimulatedMember, barrier, connect_all, coordinator, form
 
 QUIET = ("--log-level", "error")
-MAX_GROWTH = 1.5  # times the growth in members
+MAX_GROWTH = 1.5  # a time may grow this many times faster than the number of members
 MAX_KB_PER_MEMBER = 60
 
 
@@ -69,7 +74,10 @@ def report(line: str, met: bool) -> bool:
 
 
 async def measure(size: int, rounds: int, idle: float, times: dict[str, list[float]]) -> float:
-    """Adds to `times`, and returns KB per member. A false alarm is a stray message, and raises."""
+    """Adds this run's milliseconds to `times`, and returns the coordinator's KB for each member.
+
+    A false alarm would reach a member as a message that it does not expect, which raises.
+    """
     with coordinator(*QUIET) as (address, process), apart(process.pid):
         server = psutil.Process(process.pid)
         empty = server.memory_info().rss
@@ -92,7 +100,7 @@ async def measure(size: int, rounds: int, idle: float, times: dict[str, list[flo
 async def growth(options: argparse.Namespace) -> bool:
     few, many = options.members // 10, options.members
     times: dict[int, dict[str, list[float]]] = {few: defaultdict(list), many: defaultdict(list)}
-    for idle in (0, 0, options.idle):  # in turns, since a shared machine's speed drifts
+    for idle in (0, 0, options.idle):  # the sizes take turns, since a shared machine's speed drifts
         await measure(few, 2 * options.rounds, 0, times[few])
         memory = await measure(many, options.rounds // 3 + 1, idle, times[many])
     small, large = (
@@ -122,7 +130,10 @@ def serve_store(pipe: Connection) -> None:
 
 
 async def store(options: argparse.Namespace) -> bool:
-    """TCPStore's barrier is that of torch.distributed: all add, the last sets a key, all wait."""
+    """Compares barriers with TCPStore's, which is made the way torch.distributed makes it.
+
+    Every client adds to a counter, the last one sets a key, and all wait for that key.
+    """
     from torch.distributed import TCPStore
 
     os.environ["RES_OPTIONS"] = "attempts:0"  # or each client asks DNS for the name of 127.0.0.1
@@ -160,7 +171,10 @@ async def store(options: argparse.Namespace) -> bool:
 
 
 async def groups(options: argparse.Namespace) -> bool:
-    """Every group passes barriers, and half lose a member now and then. A stray message raises."""
+    """Runs many groups through barriers, while half of them lose a member now and then.
+
+    A member that hears of another group's death gets a message that it does not expect, and raises.
+    """
 
     async def job(address: str, number: int) -> int:
         random, name, deaths = Random(number), f"job-{number}", 0
@@ -217,7 +231,8 @@ def main() -> None:
         parser.error(f"the parts are {', '.join(parts)}, not {', '.join(unknown)}")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.set_threshold(50_000)  # this process stands in for thousands, which would not share a pause
+    # Real members would not all pause for one garbage collection, so make those rare.
+    gc.set_threshold(50_000)
     results = [uvloop.run(parts[name](options)) for name in options.parts or parts]
     sys.exit(0 if all(results) else 1)
 

@@ -1,4 +1,4 @@
-"""Gangline against Spark's own means, in one Spark application with two tasks.
+"""Gangline against Spark's own barrier and aggregation, in one Spark application with two tasks.
 
 A barrier inside a task is compared with `BarrierTaskContext.barrier`. An iteration of logistic
 regression is compared with the same arithmetic through `treeAggregate`, over one cached array for
@@ -51,7 +51,8 @@ def barriers(context: SparkContext, repeats: int) -> dict[str, float]:
         with gangline.spark.join() as group:
             sparks = seconds_of(BarrierTaskContext.get().barrier, 2 * repeats)
             ours = seconds_of(group.barrier, 200 * repeats)
-        # Means, since Spark's has two speeds: a task that is not released at once sleeps for 1 s.
+        # Spark's barrier has two speeds, since a task that is not released at once sleeps for 1 s.
+        # A median would show only one of them.
         yield {"Spark": statistics.mean(sparks), "Gangline": statistics.mean(ours)}
 
     return context.parallelize([], TASKS).barrier().mapPartitions(task).collect()[0]

@@ -1,4 +1,4 @@
-"""How soon a gang of 4 works: after `gangline run` starts, and after one worker's SIGKILL.
+"""Times how soon 4 workers finish an all-reduce: after a launch, and after one worker's SIGKILL.
 
 Start-up is compared with 4 bare interpreters that import numpy and aiohttp side by side. The
 restart is compared with torchrun's, whose workers use Gloo; `gangline run` also runs those same
@@ -55,7 +55,7 @@ def time_bare_imports() -> float:
 
 
 def time_gang(launcher: str, library: str) -> tuple[float, float]:
-    """Seconds until every worker has reduced: from the launch, and from a worker's SIGKILL."""
+    """Returns the seconds until every worker has reduced, from the launch and from a SIGKILL."""
     began = time.monotonic()
     with _output_of([sys.executable, *launcher.split(), _WORKER, library]) as lines:
         pids, started = _await_gang(lines)

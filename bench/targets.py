@@ -28,11 +28,11 @@ class Target:
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    """A command line with the options that every benchmark has."""
+    """Returns a parser with the options that the benchmarks share."""
     result = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    result.add_argument("--repeats", type=positive, default=3, help="take the median of so many")
+    result.add_argument("--repeats", type=positive, default=3, help="turns or trials to take")
     result.add_argument("--json", type=_new_file, metavar="FILE", help="also save the figures")
     return result
 

@@ -1,4 +1,4 @@
-"""The chaos run's short form, and the checks that it rests on."""
+"""A short run of fault injection, and a test that its checks notice a real bug."""
 
 import os
 import re

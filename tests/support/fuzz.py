@@ -19,7 +19,7 @@ _ODD_VALUES: list[Any] = [
 
 def samples(group: str, generation_id: int) -> list[m.Message | m.Beat]:
     """Returns a well-formed message of each kind that a member sends."""
-    task = m.Task("h", 1, m.Contact("127.0.0.1", 1, "k/h", ""), "r", {"gpu": ["0"]}, b"\x01")
+    task = m.MemberInfo("h", 1, m.Contact("127.0.0.1", 1, "k/h", ""), "r", {"gpu": ["0"]}, b"\x01")
     position = m.Position(0, 1, 5, "all_reduce", "running", True, 9, [m.Flow(1, 2, 3, 1)])
     return [
         m.Hello(m.VERSION, 10),
@@ -91,7 +91,9 @@ async def send_malformed(
             await control.write(codec.encode(originals[0]))
             key = (await control.expect(m.Welcome)).key
             if where == "heartbeat":
-                sockets.append(await Socket.open(address, m.PULSE_PATH, {m.PULSE_HEADER: key}))
+                sockets.append(
+                    await Socket.open(address, m.HEARTBEAT_PATH, {m.HEARTBEAT_HEADER: key})
+                )
         # An earlier message may be refused too, and a write after that would lose the refusal.
         with control.corked():
             for other in harmless if where != "first" else []:

@@ -33,8 +33,9 @@ _TOOLS = {
     "cut": {"nft": "nftables"},
     "delay": {"vde_switch": "vde-switch", "wirefilter": "vde-wirefilter"},
 }
-# Wakes at a newline or at the end of its input, so it also cleans up after a SIGKILL.
-_JANITOR = """
+# Kills the processes in the namespaces and deletes them. It starts work at a newline or at the end
+# of its input, so it also cleans up when its owner dies of a SIGKILL.
+_CLEANER = """
 read -r _
 for namespace; do
     while pids=$(ip netns pids "$namespace") && [ -n "$pids" ]; do
@@ -65,7 +66,7 @@ class Host:
 
     @property
     def prefix(self) -> list[str]:
-        """Goes before a command to run it on this host. The command keeps the started pid."""
+        """The words to put before a command to run it on this host, under the same process id."""
         rename = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', self.name]
         return ["ip", "netns", "exec", self.namespace, *rename]
 
@@ -114,7 +115,7 @@ class Network:
         self._filter(host, other, "add")
 
     def heal(self, host: Host, other: Host | None = None) -> None:
-        """Undoes `cut`. Healing a sound link does nothing."""
+        """Undoes `cut`. Healing a link that is not cut does nothing."""
         self._filter(host, other, "add", "delete")  # nft deletes only what is there
 
     def _filter(self, host: Host, other: Host | None, *verbs: str) -> None:
@@ -155,13 +156,13 @@ def network(count: int) -> Iterator[Network]:
     hosts = [Host(f"host{i}", f"{stem}-{i}", f"{_SUBNET}.{i + 1}") for i in range(count)]
     namespaces = [host.namespace for host in (*hosts, hub)]
     with contextlib.ExitStack() as cleanup:
-        janitor = subprocess.Popen(
-            ["sh", "-c", _JANITOR, "janitor", *namespaces],
+        cleaner = subprocess.Popen(
+            ["sh", "-c", _CLEANER, "cleaner", *namespaces],
             stdin=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # out of reach of Ctrl-C
         )
-        cleanup.callback(janitor.communicate, b"\n")
+        cleanup.callback(cleaner.communicate, b"\n")
         _run(["ip", "-batch", "-"], "".join(f"netns add {name}\n" for name in namespaces))
         cables = (
             f"link add {host.name} up master {INTERFACE} type veth"

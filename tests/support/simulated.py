@@ -100,7 +100,9 @@ class Socket:
 class SimulatedMember:
     """A member that sends four heartbeats in each `liveness`, until it is closed or frozen."""
 
-    def __init__(self, control: Socket, heartbeat: Socket, task: m.Task, liveness: float) -> None:
+    def __init__(
+        self, control: Socket, heartbeat: Socket, task: m.MemberInfo, liveness: float
+    ) -> None:
         self.control, self.heartbeat, self.task = control, heartbeat, task
         self.generation_id = self.calls = 0
         self.positions = [m.Position(m.WORLD, 0, 0, "", "done", False, 0, [])]
@@ -116,11 +118,11 @@ class SimulatedMember:
         await control.write(codec.encode(m.Hello(m.VERSION, liveness)))
         welcome = await control.expect(m.Welcome)
         heartbeat = await Socket.open(
-            address, m.PULSE_PATH, headers | {m.PULSE_HEADER: welcome.key}
+            address, m.HEARTBEAT_PATH, headers | {m.HEARTBEAT_HEADER: welcome.key}
         )
         contact = m.Contact("127.0.0.1", 1, "kernel/host", "")
         fields = {"host": f"node-{pid // 8}", "pid": pid, "contact": contact} | task
-        return cls(control, heartbeat, m.Task(**fields), liveness)
+        return cls(control, heartbeat, m.MemberInfo(**fields), liveness)
 
     def _beat(self) -> None:
         beat = codec.encode(m.Beat(self.generation_id, self.positions))

@@ -1,4 +1,4 @@
-"""`gangline bench`."""
+"""The options of `gangline bench`, and their checks. The measuring is in `_benchmark`."""
 
 import importlib.util
 import os

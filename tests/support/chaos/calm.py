@@ -1,4 +1,4 @@
-"""The run with no fault: four members work on oversubscribed cores, and none may be accused.
+"""Checks that four healthy members on oversubscribed cores are never reported as failed.
 
 Other work on the machine counts towards the load. Spinning processes make up the rest, so that
 more threads want to run than there are cores.
@@ -72,7 +72,7 @@ def main() -> None:
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(gangline.run, work, MEMBERS, (seconds,))
         samples = oversubscribe(cores, job)
-    steps, slowest = max(job.result())  # any alarm has ended the job, and is raised here
+    steps, slowest = max(job.result())  # a false alarm ends the job, and is raised here
     above = statistics.fmean(sample > cores for sample in samples)
     print(f"No alarm in {seconds} s: {steps} checked steps, the slowest of {slowest:.2f} s.")
     print(

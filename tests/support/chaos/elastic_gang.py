@@ -1,4 +1,4 @@
-"""An elastic job of real processes, with a coordinator of its own, seen from outside."""
+"""Starts an elastic job of real processes with its own coordinator, and checks what they report."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from tests.support.chaos.programs import Aborted, Crashed, Done, Event, Stepped,
 
 SIZE = 4
 HOSTS = 5
-TIMEOUT = 45.0  # seconds
+TIMEOUT = 45.0  # seconds; a longer wait counts as a hang
 
 _context = multiprocessing.get_context("forkserver")  # so that a new member costs milliseconds
 _context.set_forkserver_preload(
@@ -41,8 +41,8 @@ class MemberProcess:
     pipe: Connection
     host: hosts.Host | None
     must_exit: bool = False  # it has been killed, or told to raise
-    first_step: Stepped | None = None  # of its latest generation
-    aborted: Aborted | None = None  # the latest
+    first_step: Stepped | None = None  # its first step in its latest generation
+    aborted: Aborted | None = None  # the latest abort that it reported
     done: Done | None = None
 
     def signal(self, number: int) -> None:
@@ -56,7 +56,7 @@ class ElasticGang:
         self, net: hosts.Network | None, address: str, work: Workload, settings: dict[str, Any]
     ) -> None:
         self.net, self.work = net, work
-        self.members: list[MemberProcess] = []  # those that are running
+        self.members: list[MemberProcess] = []  # the processes that are running, spares included
         self.latest: Stepped | None = None
         self.verdicts: list[str] = []  # the reason why each generation ended
         self.history: deque[str] = deque(maxlen=40)
@@ -96,7 +96,7 @@ class ElasticGang:
         return self.members[-1]
 
     def active(self) -> list[MemberProcess]:
-        """Those that are known to have made a step in the latest generation, in rank order."""
+        """Returns the members that have reported a step in the latest generation, in rank order."""
         found = [
             member
             for member in self.members
@@ -106,7 +106,7 @@ class ElasticGang:
         return sorted(found, key=lambda member: member.first_step.rank)
 
     def is_running(self, size: int, since: float) -> bool:
-        """Whether `size` members work together, and have made a step after `since`."""
+        """Says whether `size` members work together, and have made a step after `since`."""
         latest = self.latest
         return bool(latest and latest.at > since and latest.size == size == len(self.active()))
 
@@ -120,6 +120,7 @@ class ElasticGang:
             self._listen(0.2)
 
     def observe(self, seconds: float) -> None:
+        """Handles the reports of the members and the coordinator for so long."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             self._listen(left)
@@ -191,7 +192,10 @@ class ElasticGang:
                 raise self.broken(f"{who} failed:\n{event.traceback}")
 
     def _check_no_step_lost(self, event: Stepped) -> None:
-        """When a step's sum has reached one member, all have committed the step before."""
+        """Checks that a new generation does not start before the last step that was reached.
+
+        Once a step's sum has reached one member, all members have committed the step before it.
+        """
         if event.generation not in self._reached:
             earlier = [step for number, step in self._reached.items() if number < event.generation]
             if event.step < max(earlier, default=0):

@@ -1,8 +1,9 @@
 """Injects faults into elastic jobs of real processes, and checks that none hangs or goes wrong.
 
-Each gang has four members, and carries on with three. Faults come one or two at a time, so that
-the second often lands in the recovery from the first. Every sum is checked, and so is the state
-after each change and at the end. The seed fixes the choice of faults, though not their timing.
+Each gang is an elastic job that has four members and carries on with three. Faults come one or two
+at a time, so that the second often lands in the recovery from the first. Every sum is checked, and
+so is the state after each change of membership and at the end. The seed fixes the choice of faults,
+but not their timing.
 """
 
 import argparse
@@ -30,12 +31,12 @@ LIVENESS = 0.5
 LONG_CUT = 5.0  # seconds; longer than a member waits for a silent coordinator
 MOST_PROCESSES = 6
 MOST_GROWTH = 1.0  # MiB of private memory that a process may grow by
-ENOUGH_SAMPLES = 40  # to judge that
+ENOUGH_SAMPLES = 40  # growth is not judged on fewer samples of a process
 
 
 class Usage(NamedTuple):
     private: float  # MiB
-    shared: float  # libraries, and the segments of the links that it has at the moment
+    shared: float  # MiB of libraries, and of the shared-memory segments of its current links
     descriptors: float
     threads: float
 
@@ -49,11 +50,15 @@ class Tally:
 
 
 class Injector:
-    """Each fault is a method, which returns what undoes it if it lasts."""
+    """Injects faults into one gang.
+
+    Each kind of fault is a method. One that lasts, such as a freeze, returns a function to undo it.
+    The kinds are drawn from a shuffled deck, so that even a short run has all of them.
+    """
 
     def __init__(self, gang: ElasticGang, seed: str, restarts: bool) -> None:
         self.gang, self.random, self.tally = gang, random.Random(seed), Tally()
-        self.long_lived = gang.add(rank=0)  # never killed, so that a leak would show
+        self.long_lived = gang.add(rank=0)  # never killed, so that a leak in it would show
         self.watched = {"member": self.long_lived.process}
         self.kinds = [self.kill, self.freeze, self.exception, self.late_join]
         if restarts:
@@ -77,7 +82,7 @@ class Injector:
 
     def inject_round(self, count: int) -> None:
         self.targets = self.random.sample(self.gang.active(), k=len(self.gang.active()))
-        self.lasts = self.random.uniform(0.2, 2.5) * LIVENESS
+        self.duration = self.random.uniform(0.2, 2.5) * LIVENESS
         undos = []
         for _ in range(count):
             self.gang.observe(self.random.uniform(0, 0.03))
@@ -86,17 +91,17 @@ class Injector:
             self.gang.note(f"FAULT {fault.__name__}")
             self.tally.faults[fault.__name__] += 1
             undos.append(fault())
-        self.gang.observe(self.lasts if any(undos) else self.random.uniform(0, 0.1))
+        self.gang.observe(self.duration if any(undos) else self.random.uniform(0, 0.1))
         for undo in filter(None, undos):
             undo()
 
     def recover(self) -> None:
-        """Replaces the dead, and waits until four members work together again."""
+        """Replaces dead members, and waits until four members work together again."""
         gang, since = self.gang, time.monotonic()
         gang.note("every fault is undone")
 
         def is_whole() -> bool:
-            # One that is blamed for a link is left out of the next generation.
+            # A member that is blamed for a broken link is left out of the next generation.
             excluded = gang.verdicts[-1:] == ["link"]
             while sum(not member.must_exit for member in gang.members) < SIZE + excluded:
                 gang.add(gang.net and self.random.choice(gang.net.hosts))
@@ -140,7 +145,7 @@ class Injector:
 
     def cut_host(self) -> Callable[[], None]:
         if self.random.random() < 0.1:
-            self.lasts = LONG_CUT
+            self.duration = LONG_CUT
         return self.cut(self.victim().host, self.random.choice([None, self.gang.net.hub]))
 
     def cut(self, host: hosts.Host, other: hosts.Host | None) -> Callable[[], None]:
@@ -157,7 +162,11 @@ def usage_of(pid: int) -> Usage:
 
 
 def inject(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
-    """Even gangs span hosts, and odd ones share memory. The first two have restarts."""
+    """Runs gang number `index` through its share of the faults.
+
+    Gangs with an even number span hosts, and the others share memory. Only the first two have their
+    coordinator restarted, so that a leak in the coordinator would show in the others.
+    """
     work = Workload(state_bytes=1 << 18, pause=0.03)
     settings = {"min_size": SIZE - 1, "grow": True, "liveness": LIVENESS}
     with elastic_gang.start(work, namespaces=namespaces and index % 2 == 0, **settings) as gang:
@@ -165,7 +174,7 @@ def inject(index: int, faults: int, seed: int, namespaces: bool) -> Tally:
 
 
 def report_growth(tallies: list[Tally]) -> None:
-    """Compares the second quarter of each long-lived process's life with the last."""
+    """Prints what each long-lived process used in the second quarter of the run and in the last."""
     lines, growth = [["process", "private MiB", "shared MiB", "descriptors", "threads"]], []
     for index, tally in enumerate(tallies):
         for name, samples in tally.usage.items():
@@ -192,7 +201,7 @@ def report_growth(tallies: list[Tally]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
-    parser.add_argument("--gangs", type=int, default=4, help="side by side")
+    parser.add_argument("--gangs", type=int, default=4, help="jobs to run side by side")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if min(options.faults, options.gangs) < 1:

@@ -1,4 +1,4 @@
-"""The processes that the chaos run and the recovery benchmark torment, and what they report."""
+"""The member and the coordinator that faults are injected into, and the events that they report."""
 
 import ctypes
 import io
@@ -21,7 +21,8 @@ from gangline_coord.__main__ import main as serve
 from tests.support.hosts import Host
 
 _CLONE_NEWNET = 0x40000000
-_LENGTHS = (1, 1000, 1, 1 << 16)  # of each step's sum, in turn, so that every algorithm is hit
+# Steps reduce arrays of these lengths in turn, so that faults land in every algorithm.
+_LENGTHS = (1, 1000, 1, 1 << 16)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Stepped:
-    """Sent by every member for its first step of a generation, and by rank 0 for all."""
+    """Every member sends this for its first step of a generation, and rank 0 for every step."""
 
     at: float  # when the all-reduce returned
     generation: int
@@ -66,7 +67,10 @@ class InjectedError(Exception):
 
 
 def ledger_after(steps: int, work: Workload) -> np.ndarray:
-    """Step n, counted from 1, adds n times its index plus one to each entry."""
+    """Returns the state that so many steps must leave, if each is applied exactly once.
+
+    Step n, counted from 1, adds n * (i + 1) to entry i.
+    """
     return np.arange(1, work.state_bytes // 8 + 1) * (steps * (steps + 1) // 2)
 
 
@@ -131,7 +135,7 @@ def member(host: Host | None, pipe: Connection, work: Workload, settings: dict[s
 
 
 def coordinator(host: Host | None, pipe: Connection, address: str, token: str) -> None:
-    """Sends what it logs down the pipe, as a level, an event and a text."""
+    """Runs a coordinator, and sends each log record down the pipe as (level, event, text)."""
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -146,14 +150,14 @@ def coordinator(host: Host | None, pipe: Connection, address: str, token: str) -
 
 
 def _enter_host(host: Host | None) -> None:
-    """Moves this process to the host's network, and ties its life to the driver's."""
+    """Moves this process into the host's network namespace, and makes it exit with its parent."""
     if host:
         with open(f"/run/netns/{host.namespace}") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), f"cannot enter {host.namespace}")
 
-    def follow_driver() -> None:
+    def exit_with_parent() -> None:
         multiprocessing.parent_process().join()
         os._exit(1)
 
-    threading.Thread(target=follow_driver, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()

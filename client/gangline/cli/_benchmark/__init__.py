@@ -1,1 +1,5 @@
-"""What `gangline bench` measures, and how. The benchmarks in `bench/` share its timing loop."""
+"""The implementation of `gangline bench`.
+
+`driver` starts the members or joins a job, and every member runs `sweep`. For each collective and
+size, `work` prepares the arrays and the call, and `timing` measures it. `report` formats the rows.
+"""

@@ -1,4 +1,4 @@
-"""Where a benchmark's arrays live."""
+"""Moves a benchmark's arrays to and from the device that holds them: the CPU or a GPU."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class Cpu:
 
 
 class Cuda:
-    """The members of a host take its visible GPUs in turn."""
+    """One member's GPU. The members on a host are assigned its visible GPUs round-robin."""
 
     def __init__(self, cupy: Any, local_rank: int) -> None:
         self._cupy = cupy

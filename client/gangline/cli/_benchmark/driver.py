@@ -1,4 +1,4 @@
-"""Finds members for a sweep: starts them, or is one of them."""
+"""Runs a sweep, either on members that it starts or as one member of an existing job."""
 
 import contextlib
 import os
@@ -19,7 +19,10 @@ _Advance = Callable[[], object]
 
 
 def run(plan: Plan, members: int | None, transport: str | None) -> tuple[int, Outcome]:
-    """Starts `members`, or with None joins the job around it. Returns a rank and the outcome."""
+    """Starts so many `members` here, or joins the job in the environment if that is None.
+
+    Returns this process's rank, which is 0 if it started the members, and the outcome.
+    """
     settings = {"GANGLINE_TRANSPORT": transport} if transport else {}
     with _progress_bar(len(plan.steps())) as advance, _environment(settings):
         if members is None:
@@ -32,7 +35,7 @@ def run(plan: Plan, members: int | None, transport: str | None) -> tuple[int, Ou
 @contextlib.contextmanager
 def _progress_bar(total: int) -> Iterator[_Advance]:
     console = Console(stderr=True)
-    # Redrawn only between rows, so that drawing takes no time from a measurement.
+    # The bar is redrawn only between rows, so that drawing does not disturb a measurement.
     with Progress(
         *Progress.get_default_columns()[:2],
         MofNCompleteColumn(),
@@ -47,7 +50,7 @@ def _progress_bar(total: int) -> Iterator[_Advance]:
 
 @contextlib.contextmanager
 def _callable_from_members(advance: _Advance) -> Iterator[_Advance]:
-    """Gives a function that can be pickled, and that calls `advance` here through a named pipe."""
+    """Yields a function that members can be sent. It calls `advance` here, through a named pipe."""
     with tempfile.TemporaryDirectory(prefix="gangline-bench-") as directory:
         path = Path(directory, "progress")
         os.mkfifo(path)

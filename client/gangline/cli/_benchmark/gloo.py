@@ -60,4 +60,4 @@ def beside(group: Group) -> Iterator[Library]:
         store = TCPStore(addresses[0], group.exchange(None)[0])
     with joined(store, group.rank, group.size, addresses[group.rank]) as library:
         yield library
-        group.barrier()  # rank 0 holds the store
+        group.barrier()  # the store lives in rank 0, which must not leave before the others

@@ -23,6 +23,8 @@ GLOO = "Gloo"
 
 
 class Plan(Struct, frozen=True):
+    """What the command line asked to measure."""
+
     collectives: list[str]
     sizes: list[int]
     dtype: str
@@ -35,7 +37,7 @@ class Plan(Struct, frozen=True):
         return bfloat16() if self.dtype == "bfloat16" else np.dtype(self.dtype)
 
     def steps(self) -> list[tuple[str, int]]:
-        """Each collective, with each number of elements."""
+        """Returns a (collective, number of elements) pair for each row to measure."""
         itemsize = self.numpy_dtype().itemsize
         counts = sorted({-(-size // itemsize) for size in self.sizes})
         return [
@@ -67,6 +69,8 @@ class Outcome(Struct):
 
 @dataclass(frozen=True)
 class _Method:
+    """One way to make a collective: Gangline's own, or a baseline to compare it with."""
+
     name: str
     library: Library
     prepare: Callable[[Load], Work]
@@ -96,7 +100,10 @@ def sweep(group: Group, plan: Plan, advance: Callable[[], object]) -> Outcome:
 
 
 def _refusal(group: Group, plan: Plan) -> str | None:
-    """Lets the group itself judge the dtype and the operator, as every member does alike."""
+    """Says why the plan cannot run, or returns None.
+
+    A trial call lets the group judge the dtype and the operator. Every member gets the same answer.
+    """
     if "send_recv" in plan.collectives and group.size < 2:
         return "send_recv needs at least 2 members"
     if {"all_reduce", "reduce_scatter"} & set(plan.collectives):

@@ -1,4 +1,4 @@
-"""The one timing loop: a barrier, a timed call, and again; then the median."""
+"""The timing loop. It times calls one by one, each after a barrier, and takes the median."""
 
 import math
 import statistics
@@ -24,7 +24,7 @@ class Library:
 
     rank: int
     size: int
-    barrier: Callable[[], object]  # on the data path, so that it releases the members together
+    barrier: Callable[[], object]  # must be on the data path, to release members together
     bind_sum: Bind
 
     @classmethod
@@ -34,6 +34,7 @@ class Library:
         return cls(group.rank, group.size, barrier, lambda x: partial(group.all_reduce, x))
 
     def total(self, value: float) -> float:
+        """Returns the sum of `value` over all members."""
         array = np.array([value], np.float64)
         self.bind_sum(array)()
         return float(array[0])
@@ -75,5 +76,6 @@ def _time_calls(barrier: Callable[[], object], work: Work, count: int) -> list[f
         start = perf_counter()
         call()
         times.append(perf_counter() - start)
-    barrier()  # what follows must not take a core from a member that is still being timed
+    # Wait for the others, so that later work takes no core from a member that is still being timed.
+    barrier()
     return times

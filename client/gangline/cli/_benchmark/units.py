@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Parses and formats sizes in bytes, such as "4K" and "16 MiB"."""
 
 import re
 

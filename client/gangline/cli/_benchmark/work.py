@@ -30,14 +30,14 @@ _OPERATORS: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-_PERIOD = 1021  # a prime, so that a block in the wrong place shows
-_LARGEST = 2
+_PERIOD = 1021  # values repeat after a prime number of elements, so a misplaced block is noticed
+_LARGEST = 2  # the greatest magnitude of an input value
 _BFLOAT16_EPSILON = 2**-7
 
 
 @dataclass(frozen=True)
 class Load:
-    """What the members hold: small integers, whose reductions are exact in any dtype and order."""
+    """The input arrays: small integers, so that reductions are exact in any dtype and order."""
 
     count: int
     dtype: np.dtype[Any] = field(default_factory=lambda: np.dtype(np.float32))
@@ -62,7 +62,10 @@ class Load:
         return 4 * float(np.finfo(self.dtype).eps)
 
     def calls_before_overflow(self, members: int) -> int:
-        """Each sum in place multiplies the values by the number of members."""
+        """Returns how many calls in place are safe before the array must be refilled.
+
+        Each sum in place multiplies the values by the number of members.
+        """
         if self.op != "sum" or self.dtype.kind in "biu" or members == 1:
             return sys.maxsize
         same_range = np.dtype(np.float32) if self.dtype.name == "bfloat16" else self.dtype
@@ -93,7 +96,7 @@ class Work:
         self.device.synchronize()
 
     def finished_call(self) -> Callable[[], object]:
-        """The call, made to return only when the device has finished too."""
+        """Returns a function that makes the call and then waits for the device to finish."""
         if isinstance(self.device, Cpu):
             return self.call
 
@@ -121,7 +124,7 @@ class Work:
 
 
 def reduction(bind: Bind, rank: int, members: int, load: Load) -> Work:
-    """An all-reduce in place, by any library."""
+    """Prepares an all-reduce in place, in whichever library `bind` calls."""
     values = load.values(rank)
     x = load.device.upload(values)
     return Work(
@@ -169,7 +172,7 @@ def _all_to_all(group: Group, load: Load) -> Work:
 
 
 def _send_recv(group: Group, load: Load) -> Work:
-    """A round trip within each pair of ranks, 0 with 1, 2 with 3 and so on."""
+    """Prepares a round trip within each pair of ranks, 0 with 1, 2 with 3 and so on."""
     peer = group.rank ^ 1
     if peer == group.size:
         return _no_array(lambda: None)
@@ -195,8 +198,9 @@ def _no_array(call: Callable[[], object]) -> Work:
 @dataclass(frozen=True)
 class Collective:
     prepare: Callable[[Group, Load], Work]
-    bus_factor: Callable[[int], float]  # bytes over each link for each byte of size, by members
-    transfers: int = 1  # in one timed call
+    # Given the number of members, returns the bytes that cross each link for each byte of size.
+    bus_factor: Callable[[int], float]
+    transfers: int = 1  # a timed round trip makes two, and the time of one is reported
 
 
 COLLECTIVES = {
