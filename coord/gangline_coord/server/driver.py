@@ -42,7 +42,12 @@ class Clock:
 
 
 def frame(payload: bytes) -> bytes:
-    """A binary WebSocket frame, so that one message is framed once for any number of members."""
+    """Returns a binary WebSocket frame, as a server sends it.
+
+    aiohttp can send a frame only from a coroutine, which may wait for the peer. Using it would take
+    a queue and a task for each member, and about half as much CPU time again for each barrier.
+    Here a message is framed once, and the same bytes are written to any number of members.
+    """
     size = len(payload)
     if size < 126:
         return bytes((0x82, size)) + payload
@@ -52,7 +57,7 @@ def frame(payload: bytes) -> bytes:
 
 
 class Sender:
-    """The sending half of a WebSocket. It never waits, so no member can stall another."""
+    """The sending half of a WebSocket. It never waits, so a slow reader cannot stall the rest."""
 
     __slots__ = ("_queued", "_transport")
 
