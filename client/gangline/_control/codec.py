@@ -147,8 +147,9 @@ def _restore(other: Hook | None, code: int, data: memoryview) -> Any:
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # slow to load, and most programs never need it
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # slow to load, and most programs never need it
 
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16

@@ -1,4 +1,9 @@
-"""One pair of connections to the coordinator, and the native threads that live as long."""
+"""Opens a member's two connections to the coordinator, and its data ports.
+
+Python keeps the control connection. The heartbeat connection and the data ports go to native
+threads, which go on working while the program holds the GIL, and which stop when the connections
+close.
+"""
 
 import asyncio
 import base64
@@ -15,16 +20,19 @@ from gangline._control import network
 from gangline._control.errors import JoinError
 from gangline._control.settings import Settings, split_address
 from gangline_coord.protocol import codec, messages
+from gangline_coord.protocol.access import format_address
 
 _KEEPALIVE = 30  # seconds; the control connection may idle for days, and a NAT would forget it
 
 
 @dataclass
 class Connection:
+    """The control connection, with the native threads that were started for it."""
+
     control: aiohttp.ClientWebSocketResponse
     member: _native.Member
-    contact: messages.Contact
-    coordinator: str  # its numeric address
+    contact: messages.Contact  # how peers reach this member's data port
+    coordinator: str  # the coordinator's IP address
 
     async def send(self, message: messages.FromMember) -> None:
         await self.control.send_bytes(codec.encode(message))
@@ -33,17 +41,20 @@ class Connection:
         return await _receive(self.control)
 
 
-def patience(settings: Settings) -> float:
-    """How long the coordinator may stay silent. A pause of its own is no member's failure."""
+def coordinator_timeout(settings: Settings) -> float:
+    """Returns the seconds for which the coordinator may stay silent before it counts as lost.
+
+    This is longer than `liveness`, so that a short pause of the coordinator ends no generation.
+    """
     return 2 * settings.liveness + 3
 
 
 @asynccontextmanager
 async def connect(settings: Settings) -> AsyncIterator[Connection]:
-    """Raises OSError where a later try may succeed, and JoinError where none can."""
+    """Connects once. Raises OSError if a later try may succeed, and JoinError if none can."""
     assert settings.address is not None
     host, port = split_address(settings.address, "address")
-    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    authority = format_address(host, port)
     headers = {"Authorization": f"Bearer {settings.token}"} if settings.token else {}
     async with AsyncExitStack() as stack:
 
@@ -56,7 +67,7 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
         session = await stack.enter_async_context(
             aiohttp.ClientSession(connector=connector, headers=headers, raise_for_status=check)
         )
-        async with asyncio.timeout(patience(settings)):
+        async with asyncio.timeout(coordinator_timeout(settings)):
             try:
                 control = await session.ws_connect(
                     f"http://{authority}{messages.CONTROL_PATH}", max_msg_size=0
@@ -73,13 +84,14 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
             welcome = await _receive(control)
             if not isinstance(welcome, messages.Welcome):
                 raise JoinError(getattr(welcome, "message", f"{authority} did not welcome us"))
-            headers |= {"Host": authority, messages.PULSE_HEADER: welcome.key}
+            headers |= {"Host": authority, messages.HEARTBEAT_HEADER: welcome.key}
             connection = await _start_threads(settings, control, headers, welcome.public)
         stack.callback(connection.member.close)
         yield connection
 
 
 async def _explain_refusal(response: aiohttp.ClientResponse) -> None:
+    """Raises with the coordinator's own explanation, if it has refused the upgrade."""
     if response.status in (401, 403, 429, 503):
         text = (await response.content.read(1000)).decode(errors="replace").strip()
         message = f"the coordinator at {response.url.authority} refused this member: {text}"
@@ -101,43 +113,50 @@ async def _start_threads(
     headers: dict[str, str],
     public: bool,
 ) -> Connection:
-    own = control.get_extra_info("socket")
-    if own is None:
+    """Opens the heartbeat connection and the data ports, and hands them to native threads."""
+    control_socket = control.get_extra_info("socket")
+    if control_socket is None:
         raise ConnectionError("the connection closed")
-    own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
-    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * patience(settings)))
+    control_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    control_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _KEEPALIVE)
+    control_socket.setsockopt(
+        socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * coordinator_timeout(settings))
+    )
     with ExitStack() as stack:
-        pulse = stack.enter_context(socket.socket(own.family))
-        await _upgrade(pulse, own.getpeername(), headers)
-        contact, listeners = network.listen(settings, own.getsockname()[0], public, stack)
-        coordinator = own.getpeername()[0]
+        heartbeat = stack.enter_context(socket.socket(control_socket.family))
+        await _upgrade(heartbeat, control_socket.getpeername(), headers)
+        contact, listeners = network.listen(
+            settings, control_socket.getsockname()[0], public, stack
+        )
+        coordinator = control_socket.getpeername()[0]
         member = _native.Member(
             [listener.fileno() for listener in listeners],
-            pulse.fileno(),
-            own.fileno(),
+            heartbeat.fileno(),
+            control_socket.fileno(),
             settings.liveness,
-            patience(settings),
+            coordinator_timeout(settings),
         )
         return Connection(control, member, contact, coordinator)
 
 
-async def _upgrade(pulse: socket.socket, address: tuple[str, int], headers: dict[str, str]) -> None:
-    """Opens a WebSocket by hand, since native code must own it afterwards."""
+async def _upgrade(
+    heartbeat: socket.socket, address: tuple[str, int], headers: dict[str, str]
+) -> None:
+    """Does the WebSocket handshake by hand, since aiohttp cannot hand a socket to native code."""
     headers = headers | {
         "Connection": "Upgrade",
         "Upgrade": "websocket",
         "Sec-WebSocket-Version": "13",
         "Sec-WebSocket-Key": base64.b64encode(os.urandom(16)).decode(),
     }
-    lines = [f"GET {messages.PULSE_PATH} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
+    lines = [f"GET {messages.HEARTBEAT_PATH} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items())]
     loop = asyncio.get_running_loop()
-    pulse.setblocking(False)
-    pulse.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    await loop.sock_connect(pulse, address)
-    await loop.sock_sendall(pulse, "\r\n".join([*lines, "\r\n"]).encode())
+    heartbeat.setblocking(False)
+    heartbeat.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    await loop.sock_connect(heartbeat, address)
+    await loop.sock_sendall(heartbeat, "\r\n".join([*lines, "\r\n"]).encode())
     answer = b""
-    while b"\r\n\r\n" not in answer and (more := await loop.sock_recv(pulse, 4096)):
+    while b"\r\n\r\n" not in answer and (more := await loop.sock_recv(heartbeat, 4096)):
         answer += more
     if not answer.startswith(b"HTTP/1.1 101"):
         raise ConnectionError(f"the heartbeat connection was refused: {answer[:40]!r}")

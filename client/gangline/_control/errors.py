@@ -1,4 +1,7 @@
-"""The errors of a group. A bad argument is a plain TypeError or ValueError."""
+"""The errors that a group raises. A bad argument raises TypeError or ValueError instead.
+
+Each class sets `__module__`, so that tracebacks and pickles show its public name.
+"""
 
 from functools import partial
 from typing import Any
@@ -11,7 +14,7 @@ class GanglineError(Exception):
 
 
 class JoinError(GanglineError):
-    """No generation formed with this member. The message says why, and who had come."""
+    """No generation formed with this member. The message says why, and who had joined."""
 
     __module__ = "gangline"
 
@@ -63,6 +66,6 @@ class CallTimeout(GroupAborted):
 def aborted(
     message: str, *, generation: int, rank: int | None, reason: str, detail: str = ""
 ) -> GroupAborted:
-    """Makes the error of the class that goes with `reason`."""
+    """Returns a `GroupAborted`, or the subclass of it that goes with `reason`."""
     kind = {"mismatch": CallMismatch, "timeout": CallTimeout}.get(reason, GroupAborted)
     return kind(message, generation=generation, rank=rank, reason=reason, detail=detail)

@@ -1,4 +1,4 @@
-"""A member's data ports, and how it reaches those of its peers."""
+"""Binds a member's data ports, and works out how it reaches those of its peers."""
 
 import errno
 import os
@@ -19,7 +19,11 @@ _IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 def listen(
     settings: Settings, local_address: str, public: bool, stack: ExitStack
 ) -> tuple[Contact, list[socket.socket]]:
-    """Binds the data ports. `local_address` is that of the connection to the coordinator."""
+    """Binds a TCP port and, if shared memory is allowed, a Unix socket for peers on this host.
+
+    `local_address` is this end of the connection to the coordinator, which peers can most likely
+    reach too. `public` says that the coordinator listens beyond loopback.
+    """
     offered = _address_of(settings.interface) if settings.interface else local_address
     if settings.advertise:
         everywhere = not is_loopback(split_address(settings.advertise, "advertise")[0])
@@ -46,7 +50,7 @@ def listen(
 
 
 def machine_of(settings: Settings) -> str:
-    """Returns KERNEL:NETWORK_NAMESPACE/HOST."""
+    """Returns KERNEL:NETWORK_NAMESPACE/HOST. Members with equal values may share memory."""
     kernel = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{kernel}:{os.stat('/proc/thread-self/ns/net').st_ino}/{settings.host}"
 
@@ -54,7 +58,11 @@ def machine_of(settings: Settings) -> str:
 def place_peers(
     contacts: Sequence[Contact], rank: int, coordinator: str
 ) -> tuple[list[tuple[str, int, str, int, int]], int]:
-    """Returns the peers as the engine takes them, and how many members share each of our cores."""
+    """Returns the peers as the engine takes them, and how many members share each of our cores.
+
+    A peer is (address, port, Unix socket, host, machine). The last two are small numbers: peers of
+    one host can share memory, and peers of one machine share a kernel and a network namespace.
+    """
     hosts: dict[str | int, int] = {}
     machines: dict[str, int] = {}
     here = contacts[rank].machine.partition("/")[0]
@@ -78,6 +86,7 @@ def place_peers(
 
 
 def _address_of(interface: str) -> str:
+    """Returns the address of a local interface that is given by its name or its address."""
     import psutil
 
     known = {
@@ -93,6 +102,7 @@ def _address_of(interface: str) -> str:
 
 
 def _bind(address: str, ports: range) -> socket.socket:
+    """Listens on the first of `ports` that is free."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     for port in ports:
         try:

@@ -1,6 +1,8 @@
-"""A member's dealings with the coordinator.
+"""The client side of the control protocol: connects, joins, and passes on what comes back.
 
-They run on a private event loop in a background thread, for the blocking and the asyncio API alike.
+It runs on a private event loop in a background thread, for the blocking and the asyncio API alike.
+Messages about a live generation go to its `Membership`. If the connection is lost, that generation
+ends, and a new connection is opened only when the program asks to join again.
 """
 
 import asyncio
@@ -13,47 +15,51 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gangline._control.connection import Connection, connect, patience
+from gangline._control.connection import Connection, connect, coordinator_timeout
 from gangline._control.errors import GanglineError, GroupFinished, JoinError
 from gangline._control.membership import Membership
-from gangline._control.session import Session
+from gangline._control.session_base import Session
 from gangline._control.settings import Settings
 from gangline._control.usage import report_usage
 from gangline_coord.protocol import messages
 
 _log = logging.getLogger("gangline")
 
-_REMINDER = 60.0  # seconds between warnings that the coordinator cannot be reached
-_GOODBYE = 2.0  # the longest wait for the coordinator to take our last words
+_WARNING_INTERVAL = 60.0  # seconds between warnings that the coordinator cannot be reached
+_LEAVE_TIMEOUT = 2.0  # seconds to wait for the coordinator to take our Leave
 
 
 @dataclass
-class _Request:
+class _PendingJoin:
+    """A join that has no answer yet. It is sent again on each new connection."""
+
     joined: Future[Membership]
     deadline: float
-    sent_on: Connection | None = None
-    stood_by: bool = False
+    sent_on: Connection | None = None  # the last connection on which it was sent
+    stood_by: bool = False  # the coordinator has said that the job runs without this member
 
 
 class Remote(Session):
+    """A session with a coordinator."""
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._loop = asyncio.SelectorEventLoop()
         self._outbox: asyncio.Queue[messages.FromMember] = asyncio.Queue()
         self._leaving = asyncio.Event()
         self._connection: Connection | None = None
-        self._attending: asyncio.Task[None] | None = None
-        self._joining: _Request | None = None
+        self._connection_task: asyncio.Task[None] | None = None
+        self._joining: _PendingJoin | None = None
         self._thread = threading.Thread(target=self._run, name="gangline-control", daemon=True)
         self._thread.start()
 
     # On the caller's thread.
 
     def _request(self, joined: Future[Membership]) -> None:
-        self._joining = _Request(joined, time.monotonic() + self.settings.join_timeout)
+        self._joining = _PendingJoin(joined, time.monotonic() + self.settings.join_timeout)
         if self._closed:  # by another thread, and the loop may have missed this request
             raise JoinError("this member closed while it was joining")
-        self._post(self._pursue)
+        self._post(self._advance_join)
 
     def _send(self, message: messages.FromMember) -> None:
         self._post(self._outbox.put_nowait, message)
@@ -74,34 +80,35 @@ class Remote(Session):
         # asyncio.run would start a thread as it ends, which an exiting interpreter may refuse.
         with closing(self._loop) as loop, ThreadPoolExecutor(None, "gangline-lookup") as helpers:
             loop.set_default_executor(helpers)
-            loop.run_until_complete(self._stay())
+            loop.run_until_complete(self._run_until_closed())
 
-    async def _stay(self) -> None:
+    async def _run_until_closed(self) -> None:
+        """Waits for `close`, then sends the Leave and stops the loop's other tasks."""
         await self._leaving.wait()
-        self._fail(JoinError("this member closed while it was joining"))
-        goodbye = self.membership.leave() if self.membership else messages.Leave(0, {})
-        if self._connection and self._attending:
-            self._outbox.put_nowait(goodbye)  # the coordinator answers by hanging up
-            await asyncio.wait([self._attending], timeout=_GOODBYE)
+        self._fail_join(JoinError("this member closed while it was joining"))
+        leave = self.membership.leave() if self.membership else messages.Leave(0, {})
+        if self._connection and self._connection_task:
+            self._outbox.put_nowait(leave)  # the coordinator answers by hanging up
+            await asyncio.wait([self._connection_task], timeout=_LEAVE_TIMEOUT)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _pursue(self) -> None:
-        """Takes the next step towards a place in a generation, if one is wanted."""
+    def _advance_join(self) -> None:
+        """If a join is pending, sends it, or starts to connect so that it can be sent."""
         request, connection = self._joining, self._connection
         if request is None or self._closed:
             return
         if connection is None:
-            if not self._attending or self._attending.done():
-                self._attending = self._loop.create_task(self._attend())
+            if not self._connection_task or self._connection_task.done():
+                self._connection_task = self._loop.create_task(self._stay_connected())
         elif request.sent_on is not connection:
             connection.member.forget()
-            self._outbox.put_nowait(self._describe(request, connection.contact))
+            self._outbox.put_nowait(self._join_message(request, connection.contact))
             request.sent_on = connection
 
-    def _describe(self, request: _Request, contact: messages.Contact) -> messages.Join:
+    def _join_message(self, request: _PendingJoin, contact: messages.Contact) -> messages.Join:
         settings, previous = self.settings, self._previous
         return messages.Join(
             group=settings.group,
@@ -120,23 +127,25 @@ class Remote(Session):
             data_version=messages.DATA_VERSION,
         )
 
-    def _fail(self, error: Exception) -> None:
+    def _fail_join(self, error: Exception) -> None:
         if request := self._joining:
             self._joining = None
             request.joined.set_exception(error)
 
-    async def _attend(self) -> None:
+    async def _stay_connected(self) -> None:
         """Stays connected, and connects again for as long as a join is waiting."""
         while request := self._joining:
             try:
                 async with AsyncExitStack() as stack:
-                    await self._converse(await self._reach(request, stack))
+                    await self._exchange_messages(await self._connect_with_retries(request, stack))
             except GanglineError as error:
-                self._fail(error)
+                self._fail_join(error)
             except Exception as error:
-                self._fail(JoinError(f"cannot join at {self.settings.address}: {error!r}"))
+                self._fail_join(JoinError(f"cannot join at {self.settings.address}: {error!r}"))
 
-    async def _reach(self, request: _Request, stack: AsyncExitStack) -> Connection:
+    async def _connect_with_retries(
+        self, request: _PendingJoin, stack: AsyncExitStack
+    ) -> Connection:
         started = warned = time.monotonic()
         while True:
             try:
@@ -148,15 +157,16 @@ class Remote(Session):
             now = time.monotonic()
             if now >= request.deadline:
                 raise JoinError(f"{trouble} after {self.settings.join_timeout:g} s")
-            if now - warned > _REMINDER:
+            if now - warned > _WARNING_INTERVAL:
                 _log.warning("%s; still trying", trouble)
                 warned = now
             await asyncio.sleep(min(max((now - started) / 20, 0.02), 0.5))
 
-    async def _converse(self, connection: Connection) -> None:
+    async def _exchange_messages(self, connection: Connection) -> None:
+        """Sends and receives until the connection is lost, and then ends the generation."""
         self._outbox = asyncio.Queue()
         self._connection = connection
-        self._pursue()
+        self._advance_join()
         helpers = [
             asyncio.create_task(self._write(connection)),
             asyncio.create_task(report_usage(self.settings.devices, self._outbox.put_nowait)),
@@ -172,12 +182,12 @@ class Remote(Session):
             for task in helpers:
                 task.cancel()
             await asyncio.gather(*helpers, return_exceptions=True)
-        if self._joining and self.settings.spare:  # it may have waited long past its deadline
+        if self._joining and self.settings.spare:  # a spare may have waited past its deadline
             self._joining.deadline = time.monotonic() + self.settings.join_timeout
 
     def _describe_loss(self, connection: Connection) -> str:
         if connection.member.unanswered:
-            how = f"has not answered for {patience(self.settings):g} s"
+            how = f"has not answered for {coordinator_timeout(self.settings):g} s"
         else:
             how = "has closed the connection"
         return f"the coordinator at {self.settings.address} {how}"
@@ -190,13 +200,15 @@ class Remote(Session):
     def _handle(self, connection: Connection, message: messages.FromCoordinator) -> None:
         match message:
             case messages.Formed() if self._joining:
-                self._begin(connection, message, self._joining)
+                self._begin_generation(connection, message, self._joining)
             case messages.StandBy() if self._joining:
                 self._joining.stood_by = True
             case messages.Finished():
-                self._fail(GroupFinished(f"group {self.settings.group!r} has finished its job"))
+                self._fail_join(
+                    GroupFinished(f"group {self.settings.group!r} has finished its job")
+                )
             case messages.Refused() if self._joining and self._joining.sent_on is connection:
-                self._fail(JoinError(message.message))
+                self._fail_join(JoinError(message.message))
             case messages.Refused() if self.membership:
                 self.membership.cut_off("coordinator", message.message)
             case messages.Waiting():
@@ -204,7 +216,9 @@ class Remote(Session):
             case _ if self.membership:
                 self.membership.receive(message)
 
-    def _begin(self, connection: Connection, formed: messages.Formed, request: _Request) -> None:
+    def _begin_generation(
+        self, connection: Connection, formed: messages.Formed, request: _PendingJoin
+    ) -> None:
         engine = connection.member.begin(
             formed.generation_id,
             formed.secret,

@@ -1,4 +1,8 @@
-"""The settings of `join`: its arguments, then GANGLINE_<NAME>, then the launcher's variables."""
+"""Finds and checks the settings of `join`.
+
+Each comes from the first of these that has it: an argument, the variable GANGLINE_<NAME>, the
+variables of a launcher such as torchrun or srun, or the default in `Settings`.
+"""
 
 import math
 import os
@@ -47,6 +51,8 @@ _Timeout = Annotated[float, Meta(gt=0)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A member's settings, checked and with their defaults. docs/api.md describes each."""
+
     address: str | None = None  # None only for a group of one
     group: _Name = "default"
     job: _Name | None = None
@@ -72,8 +78,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"Settings(address={self.address!r}, group={self.group!r}, ...)"  # not the token
 
 
-# Rank and size, from the innermost launcher outwards. Slurm sets the step's size only under srun,
-# so a batch script that runs one process is not taken for one of many.
+# The variables in which other launchers give the rank and the size. One launcher may run inside
+# another, as torchrun does under srun, so the innermost comes first. Slurm sets the step's size
+# only under srun, so a batch script that runs one process is not taken for one of many.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -118,12 +125,13 @@ def _from_variable(name: str, text: str) -> object:
 
 
 def _add_launcher(values: dict[str, Any], env: Mapping[str, str]) -> None:
+    """Adds the rank and the size from another launcher's variables, unless they were given."""
     for rank_name, size_name in _LAUNCHERS:
         size = env.get(size_name) if size_name else None
         if not env.get(rank_name) or (size_name and not size):
             continue
         if not values and size == "1":
-            return
+            return  # a launcher's only process is a group of one, which needs no coordinator
         # A rank means nothing in a group of another size. An empty GANGLINE_RANK asks for none.
         same_size = size is None or str(values.setdefault("size", size)) == size
         if same_size and "GANGLINE_RANK" not in env:
@@ -132,6 +140,7 @@ def _add_launcher(values: dict[str, Any], env: Mapping[str, str]) -> None:
 
 
 def _check(settings: Settings) -> None:
+    """Checks what the types in `Settings` cannot express."""
     size = settings.size or math.inf
     if settings.min_size is not None and settings.min_size > size:
         raise ValueError(f"min_size is {settings.min_size}, which is more than size ({size})")

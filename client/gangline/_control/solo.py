@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from gangline import _native
 from gangline._control.membership import Membership
-from gangline._control.session import Session
+from gangline._control.session_base import Session
 from gangline_coord.protocol import messages
 
 _CONTACT = messages.Contact("127.0.0.1", 0, "", "")

@@ -1,4 +1,4 @@
-"""How busy a member's GPUs are, for the coordinator's status page."""
+"""Measures how busy a member's GPUs are, for the coordinator's status page."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,6 +11,7 @@ _INTERVAL = 5.0
 
 
 async def report_usage(devices: dict[str, list[str]], send: Callable[[Usage], None]) -> None:
+    """Sends a `Usage` every few seconds, for as long as there is something to measure."""
     if not devices.get("gpu") or not find_spec("pynvml"):
         return
     while True:
@@ -22,7 +23,11 @@ async def report_usage(devices: dict[str, list[str]], send: Callable[[Usage], No
 
 
 def measure(gpus: list[str]) -> dict[str, float]:
-    """Leaves out what NVML cannot tell: every GPU without a driver, and a MIG slice with one."""
+    """Returns the busy share of each GPU, from 0 to 1.
+
+    A GPU that NVML cannot measure is left out. That is so for a MIG slice, and for every GPU if
+    there is no driver.
+    """
     import pynvml
 
     busy = {}
