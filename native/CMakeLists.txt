@@ -35,7 +35,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/module.cpp python/arrays.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/arrays.cpp python/calls.cpp
+                    python/device.cpp python/module.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE engine)
 target_compile_options(_native PRIVATE ${WARNINGS})

@@ -1,92 +1,100 @@
 """The C++ engine. Methods that wait release the GIL."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from concurrent.futures import Future
+from typing import Any
 
-from numpy.typing import NDArray
-
-CHUNK: int
+CHUNK: int  # the bytes of an array that an algorithm works on at a time
 DTYPES: list[str]
-OPS: list[str]
 
-class _Stage(Protocol):
-    """Bytes that reach the engine a `CHUNK` at a time, in order, with at most two chunks open."""
-
-    nbytes: int
-    def open(self, chunk: int) -> int: ...  # returns its address in host memory
-    def close(self, chunk: int) -> None: ...
-
-# Contiguous arrays end to end, each as (read from, written to).
-_Payload: TypeAlias = list[tuple[NDArray[Any] | None, NDArray[Any] | None]] | _Stage
+# The kinds of call.
+CONTROL: int
+ALL_REDUCE: int
+REDUCE: int
+BROADCAST: int
+ALL_GATHER: int
+GATHER: int
+SCATTER: int
+REDUCE_SCATTER: int
+ALL_TO_ALL: int
+SYNC: int
+SEND: int
+RECV: int
+RECV_ANY: int
+SENDRECV: int
 
 class Fault(Exception):
-    """What stopped a call. Its args are (link | mismatch | timeout | ended, message, peer)."""
+    """Why a call stopped, as this member saw it.
 
-def supports(dtype: str, op: str) -> bool: ...
+    Its args are the reason (link, mismatch, timeout, aborted or ended), a message, the peer, the
+    id of the queue, the call's number, and the ranks that a message call was waiting for.
+    """
 
-class Signature:
-    """What must agree between members. With no arguments, a call through the coordinator."""
+class Communicator:
+    """The queues of one group or subgroup. A subgroup closes when this is freed."""
 
     def __init__(
         self,
-        kind: str = ...,
-        arrays: Sequence[tuple[str, Sequence[int]]] = ...,  # a length of -1 may differ
-        op: str = "sum",
-        root: int = 0,
-        compress: bool = False,
+        generation: Generation,
+        id: int,
+        members: Sequence[int],
+        completions: Completions,
+        hooks: object,
     ) -> None: ...
+    def run(self, kind: int, x: Any, out: Any, timeout: Any, /, *options: Any) -> Any:
+        """Makes a call on this thread, and returns its result.
 
-class Posted:
-    def wait(self) -> None: ...
+        A collective's options are `op`, `root` and `compress`, as far as it has them. A message's
+        are `tag`, `dst` and `src`. For CONTROL, `x` is a function that checks the arguments and
+        returns the call's body.
+        """
 
-class Communicator:
-    """Numbered calls among fixed members, who are named by their seat in it."""
+    def submit(self, future: Future[Any], /, *call: Any) -> Future[Any]:
+        """Starts the call that `run` would make. It sets `future._call`, and returns `future`."""
 
-    @property
-    def id(self) -> int: ...
+    def close(self) -> None: ...
 
-    # A whole in-place all-reduce of plain numpy arrays, on this thread or the lane's own. For any
-    # other arguments these do nothing, and return False or None.
-    def reduce_plainly(self, arrays: object, op: object) -> bool: ...
-    def post_plainly(self, arrays: object, op: object) -> Posted | None: ...
+class PendingCall:
+    def outcome(self) -> Any:
+        """Returns what the finished call gives, or raises its error."""
 
-    # Every other call takes a number, and then skips it, or enters and leaves.
-    def take_number(self) -> int: ...
-    def skip(self, number: int) -> None: ...
-    def enter(self, number: int, signature: Signature, timeout: float, blocking: bool) -> None: ...
-    def leave(self, succeeded: bool) -> None: ...
-    def last_call(self) -> tuple[int, str]: ...
+    def note_awaited(self, waiting: bool) -> None: ...
 
-    # Between `enter` and `leave`; native/collective/collectives.hpp describes them.
-    def check(self) -> None: ...
-    def set_waiting_for_device(self, waiting: bool) -> None: ...
-    def agree(self) -> None: ...
-    def all_reduce(self, data: _Payload, dtype: str, op: str, compress: bool) -> None: ...
-    def broadcast(self, data: _Payload, root: int) -> None: ...
-    def reduce_scatter(
-        self, parts: list[_Payload], result: _Payload, dtype: str, op: str
-    ) -> None: ...
-    def send_and_receive(
-        self, outgoing: _Payload | None, to: int, incoming: _Payload | None, source: int
-    ) -> None: ...
+class Completions:
+    """The futures of the calls that have finished."""
+
+    @staticmethod
+    def make() -> Completions: ...
+    def pop(self) -> Any:
+        """Waits for the next one. Returns None after `stop`, once no call is left."""
+
+    def stop(self) -> bool:
+        """Returns whether every call has finished."""
 
 class Generation:
     @staticmethod
-    def alone() -> Generation: ...
+    def alone(call_timeout: float) -> Generation: ...
     @property
     def connected(self) -> bool: ...
-    # Each peer is (address, port, Unix socket, host number, machine number).
-    def connect(self, peers: Sequence[tuple[str, int, str, int, int]], sharers: int) -> None: ...
-    def lane(self, id: int, members: Sequence[int]) -> Communicator: ...
-    def finished(self) -> dict[int, int]: ...
+    def connect(self, peers: Sequence[tuple[str, int, str, int, int]], sharers: int) -> None:
+        """Each peer is (address, port, Unix socket, host number, machine number)."""
+
+    def progress(self) -> tuple[dict[int, int], dict[int, list[tuple[int, int, int]]]]:
+        """Each communicator's last call, and each mailbox's (peer, bytes sent, bytes received)."""
+
     def end(self) -> None: ...
     def close(self) -> None: ...
 
-class Member:
+class Endpoint:
     """The threads that answer the data ports and send heartbeats. It copies the descriptors."""
 
     def __init__(
-        self, listeners: Sequence[int], pulse: int, control: int, liveness: float, patience: float
+        self,
+        listeners: Sequence[int],
+        heartbeat: int,
+        control: int,
+        liveness: float,
+        timeout: float,
     ) -> None: ...
     def begin(
         self, id: int, secret: bytes, rank: int, beat: float, call_timeout: float

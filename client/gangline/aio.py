@@ -7,13 +7,15 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
 from gangline._control.membership import Membership
 from gangline._control.session import Session, open_session
 from gangline._control.settings import Options, resolve
-from gangline._ops import collectives, control_calls
+from gangline._native import CONTROL
+from gangline._ops import control_calls
 from gangline._ops.group_base import GroupBase, TaskInfo
 
 __all__ = ["Group", "join"]
@@ -28,10 +30,10 @@ class Group(GroupBase):
         return await _in_thread(self._task_infos)
 
     async def barrier(self, name: str | None = None, *, timeout: float | None = None) -> None:
-        await self._outcome(self._lane.submit(timeout, control_calls.barrier, name))
+        await self._control(timeout, control_calls.barrier, name)
 
     async def exchange(self, value: object, *, timeout: float | None = None) -> list[Any]:
-        return await self._outcome(self._lane.submit(timeout, control_calls.exchange, value))
+        return await self._control(timeout, control_calls.exchange, value)
 
     async def all_reduce(
         self,
@@ -42,34 +44,74 @@ class Group(GroupBase):
         compress: str | None = None,
         timeout: float | None = None,
     ) -> _T:
-        started = self.all_reduce_async(x, op, out=out, compress=compress, timeout=timeout)
-        return await self._outcome(started)
+        return await self._outcome(
+            self.all_reduce_async(x, op, out=out, compress=compress, timeout=timeout)
+        )
+
+    async def reduce(
+        self,
+        x: _T,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> _T | None:
+        return await self._outcome(self.reduce_async(x, op, root, out=out, timeout=timeout))
 
     async def broadcast(self, x: _T, root: int = 0, *, timeout: float | None = None) -> _T:
-        await self._outcome(self._lane.submit(timeout, collectives.broadcast, x, root))
-        return x
+        return await self._outcome(self.broadcast_async(x, root, timeout=timeout))
 
-    async def all_gather(self, x: Any, *, timeout: float | None = None) -> Any:
-        return await self._outcome(self._lane.submit(timeout, collectives.all_gather, x))
+    async def all_gather(self, x: Any, *, out: Any = None, timeout: float | None = None) -> Any:
+        return await self._outcome(self.all_gather_async(x, out=out, timeout=timeout))
 
-    async def reduce_scatter(self, x: Any, op: str = "sum", *, timeout: float | None = None) -> Any:
-        return await self._outcome(self._lane.submit(timeout, collectives.reduce_scatter, x, op))
+    async def gather(
+        self, x: Any, root: int = 0, *, out: Any = None, timeout: float | None = None
+    ) -> Any:
+        return await self._outcome(self.gather_async(x, root, out=out, timeout=timeout))
 
-    async def all_to_all(self, xs: Sequence[Any], *, timeout: float | None = None) -> list[Any]:
-        return await self._outcome(self._lane.submit(timeout, collectives.all_to_all, xs))
+    async def scatter(
+        self,
+        xs: Sequence[Any] | None = None,
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        return await self._outcome(self.scatter_async(xs, root, out=out, timeout=timeout))
 
-    async def send(self, x: Any, dst: int, *, timeout: float | None = None) -> None:
-        await self._outcome(self._pair(dst, sending=True).submit(timeout, collectives.message, x))
+    async def reduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, timeout: float | None = None
+    ) -> Any:
+        return await self._outcome(self.reduce_scatter_async(x, op, out=out, timeout=timeout))
 
-    async def recv(self, x: _T, src: int, *, timeout: float | None = None) -> _T:
-        await self._outcome(self._pair(src, sending=False).submit(timeout, collectives.message, x))
-        return x
+    async def all_to_all(
+        self, xs: Sequence[Any], *, out: Sequence[Any] | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        return await self._outcome(self.all_to_all_async(xs, out=out, timeout=timeout))
+
+    async def sync(self, *, timeout: float | None = None) -> None:
+        await self._outcome(self.sync_async(timeout=timeout))
+
+    async def send(self, x: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
+        await self._outcome(self.send_async(x, dst, tag=tag, timeout=timeout))
+
+    async def recv(self, x: _T, src: int, *, tag: int = 0, timeout: float | None = None) -> _T:
+        return await self._outcome(self.recv_async(x, src, tag=tag, timeout=timeout))
+
+    async def recv_any(self, x: Any, *, tag: int = 0, timeout: float | None = None) -> int:
+        return await self._outcome(self.recv_any_async(x, tag=tag, timeout=timeout))
+
+    async def sendrecv(
+        self, x: Any, dst: int, out: _T, src: int, *, tag: int = 0, timeout: float | None = None
+    ) -> _T:
+        return await self._outcome(self.sendrecv_async(x, dst, out, src, tag=tag, timeout=timeout))
 
     async def split(
         self, color: int | None, *, key: int = 0, timeout: float | None = None
     ) -> Self | None:
-        found = await self._outcome(self._lane.submit(timeout, control_calls.split, color, key))
-        return self._part(found)
+        found = await self._control(timeout, control_calls.split, color, key)
+        return self._subgroup(found)
 
     async def rejoin(self) -> Self:
         return await self._joined(self._session, self._ask_to_rejoin())
@@ -85,8 +127,15 @@ class Group(GroupBase):
     ) -> None:
         await _in_thread(self._close, error)
 
+    async def _control(
+        self, timeout: float | None, call: Callable[..., control_calls.Body[_T]], *args: Any
+    ) -> _T:
+        plan = partial(call, self._communicator, *args)
+        started: Future[_T] = self._submit(CONTROL, plan, None, timeout)
+        return await self._outcome(started)
+
     async def _outcome(self, call: Future[_T]) -> _T:
-        return await _see_out(call, stop=lambda: self.abort("a call was cancelled"))
+        return await _await_fully(call, stop=lambda: self.abort("a call was cancelled"))
 
     @classmethod
     async def _joined(cls, session: Session, joining: Future[Membership]) -> Self:
@@ -100,10 +149,10 @@ class Group(GroupBase):
 async def _in_thread(function: Callable[..., _T], *args: Any) -> _T:
     """Unlike `asyncio.to_thread`, this never queues behind other work, and leaves no thread."""
     with ThreadPoolExecutor(1, "gangline-wait") as thread:
-        return await _see_out(thread.submit(function, *args))
+        return await _await_fully(thread.submit(function, *args))
 
 
-async def _see_out(call: Future[_T], stop: Callable[[], None] = lambda: None) -> _T:
+async def _await_fully(call: Future[_T], stop: Callable[[], None] = lambda: None) -> _T:
     """Awaits `call`. If cancelled, stops it and waits until it has let go of its buffers."""
     waiting = asyncio.wrap_future(call)
     try:

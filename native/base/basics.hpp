@@ -5,9 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace gangline {
 
@@ -15,6 +17,7 @@ using Bytes = std::span<const std::byte>;
 using Buffer = std::span<std::byte>;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
+using Deadline = std::chrono::time_point<Clock, Seconds>;  // floating-point, so it can be infinite
 
 inline constexpr size_t KiB = 1024;
 inline constexpr size_t MiB = 1024 * KiB;
@@ -29,31 +32,28 @@ Buffer buffer_of(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
-// What stopped a call, as this member saw it. The coordinator has the last word.
+// Why a call stopped, as this member saw it. The member reports it to the coordinator, which picks
+// the one cause that all members raise.
 struct Fault : std::runtime_error {
-  enum class Kind { link, mismatch, timeout, ended };
+  enum class Kind {
+    link,       // a connection to a peer broke
+    mismatch,   // a peer made another call than this member
+    timeout,    // the call outlasted its timeout
+    exhausted,  // this member or a peer has no file descriptor left
+    ended,      // the generation has ended for a reason that is known elsewhere
+  };
 
   Fault(Kind why, const std::string& message, int other = -1)
       : std::runtime_error(message), kind(why), peer(other) {}
 
   Kind kind;
   int peer;  // a rank of the whole group, or -1
+  // The id of the queue in which it happened, and the number of the call there.
+  uint64_t queue = 0, call = 0;
+  // For a send or a receive that timed out: the ranks that it was waiting for.
+  std::optional<std::vector<int>> awaited;
 };
 
-// Memory that is kept between calls. Growing it loses its contents.
-class Scratch {
- public:
-  Buffer get(size_t size) {
-    if (size > size_) {
-      data_ = std::make_unique_for_overwrite<std::byte[]>(size);
-      size_ = size;
-    }
-    return {data_.get(), size};
-  }
-
- private:
-  std::unique_ptr<std::byte[]> data_;
-  size_t size_ = 0;
-};
+inline Fault generation_ended() { return {Fault::Kind::ended, "the generation has ended"}; }
 
 }  // namespace gangline

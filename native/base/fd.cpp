@@ -82,6 +82,8 @@ void WakeupFd::drain() const {
   eventfd_read(fd(), &count);
 }
 
+bool is_descriptor_limit(int error) { return error == EMFILE || error == ENFILE; }
+
 int checked(int result, const char* what) {
   if (result < 0) throw std::system_error(errno, std::generic_category(), what);
   return result;

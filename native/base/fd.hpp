@@ -1,4 +1,4 @@
-// File descriptors that a forked child does not share.
+// Owns file descriptors, and keeps them from forked children.
 //
 // A child that kept a member's sockets open would hide that member's death. So in a child, each
 // descriptor known here is replaced with /dev/null.
@@ -29,7 +29,8 @@ class Fd {
 // Keeps a socket that somebody else owns from forked children, until it is closed.
 void keep_from_children(int socket);
 
-// Remembers the process that made it. Threads and locks are of no use in any other.
+// Remembers the process that made it. A forked child has none of its parent's threads and may find
+// their locks held, so objects that have either must not be used there.
 class Origin {
  public:
   Origin();
@@ -39,7 +40,7 @@ class Origin {
   int forks_;
 };
 
-// Wakes a thread that polls `fd()`.
+// An eventfd: `signal` wakes a thread that polls `fd()`, and that thread then calls `drain`.
 class WakeupFd {
  public:
   WakeupFd();
@@ -50,6 +51,9 @@ class WakeupFd {
  private:
   Fd fd_;
 };
+
+// Whether errno `error` means that the process or the system may open no more files.
+bool is_descriptor_limit(int error);
 
 // Returns `result`, or throws std::system_error for errno if it is negative.
 int checked(int result, const char* what);

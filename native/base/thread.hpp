@@ -1,4 +1,4 @@
-// Threads that leave signals to the program's own.
+// Starts a named thread with all signals blocked, so that they go to the program's own threads.
 #pragma once
 
 #include <pthread.h>

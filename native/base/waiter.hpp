@@ -1,10 +1,11 @@
-// Every wait of a call goes through its Waiter, so every wait can be ended.
+// Every wait of a call goes through a Waiter, so every wait can be ended: by the end of the
+// generation, by a deadline, or by Ctrl-C.
 #pragma once
 
 #include <poll.h>
 
 #include <atomic>
-#include <vector>
+#include <functional>
 
 #include "base/basics.hpp"
 #include "base/fd.hpp"
@@ -16,17 +17,24 @@ class Waiter {
   // The longest sleep, and so the longest that Ctrl-C goes unnoticed.
   static constexpr std::chrono::milliseconds kNap{50};
 
-  // Called about once in each nap of a long call. It stops the call by throwing.
+  // Runs the program's signal handlers, about once in each kNap of a long call. It stops the call
+  // by throwing.
   static inline void (*interrupt)() = [] {};
 
-  explicit Waiter(const std::atomic<bool>& ended) : ended_(ended) {}
+  // `overdue` is called when the deadline has passed. It throws, or returns a later deadline.
+  Waiter(const std::atomic<bool>& ended, std::function<Deadline(Clock::time_point)> overdue)
+      : ended_(ended), overdue_(std::move(overdue)) {}
 
-  void start(Clock::time_point now, Seconds timeout);
+  // A call that is over within kNap of this never stops for the signal handlers.
+  void begin(Clock::time_point now) { interrupted_ = now; }
 
-  // Throws if the generation has ended or the call's time is up.
+  // Brings the deadline forward, if this one is earlier.
+  void limit(Deadline deadline) { deadline_ = std::min(deadline_, deadline); }
+
+  // Throws if the wait must stop.
   void check(Clock::time_point now);
 
-  // Sleeps until one of `fds` is ready or `wake()` is called, for one nap at most.
+  // Sleeps until one of `fds` is ready or `wake()` is called, for kNap at most.
   void nap(std::vector<pollfd>& fds);
 
   // Sleeps until `fd` is ready, and returns false if that takes longer than `timeout`. Time in
@@ -39,9 +47,10 @@ class Waiter {
 
  private:
   const std::atomic<bool>& ended_;
+  const std::function<Deadline(Clock::time_point)> overdue_;
   WakeupFd wakeup_;
-  Seconds timeout_{};
-  Clock::time_point started_, interrupted_;
+  Deadline deadline_ = Deadline::max();
+  Clock::time_point interrupted_;
   std::atomic<Clock::time_point> napped_{};
 };
 

@@ -1,9 +1,10 @@
-// Offers the core to other threads, for as long as that pays.
+// Yields while waiting. If yields start to cost whole time slices, because other programs are busy,
+// it tells the caller to sleep instead.
 //
-// When the other threads are members, a yield comes back in microseconds, and costs far less than a
-// sleep and its wake-up. When one of them computes, a yield loses a whole time slice, while a
-// thread that slept would have been let in at once. So slow yields put an end to yielding for a
-// while, and for longer each time that they follow each other closely.
+// When the other threads on a core are members that also wait, a yield comes back in microseconds,
+// and costs far less than a sleep and its wake-up. When one of them computes, a yield loses a whole
+// time slice, while a thread that slept would have been let in at once. So a slow yield stops the
+// yielding for a while, and for twice as long if another follows soon.
 #pragma once
 
 #include <sched.h>

@@ -1,26 +1,27 @@
-// Chooses how to all-reduce, from the array's size and where the members are.
+// All-reduce. On several hosts, each host's first member is its leader: it merges the host's
+// arrays, runs the algorithm with the other leaders, and hands the result back.
 #include <array>
 
 #include "collective/algorithms.hpp"
-#include "collective/collectives.hpp"
+#include "collective/table.hpp"
 #include "collective/transfer.hpp"
 
 namespace gangline {
 namespace {
 
-// The payload of a member that leads its host. A chunk opens as the whole host's values, merged,
-// and on closing goes back to everybody there.
-class HostsPayload final : public Payload {
+// A leader's payload. Opening a chunk merges the followers' values into it, and closing it sends
+// the result to them.
+class LeaderPayload final : public Payload {
  public:
-  HostsPayload(Communicator& lane, Payload& own, const Reducer& reducer)
-      : Payload(own.size), lane_(lane), own_(own), reducer_(reducer) {}
+  LeaderPayload(Context& context, Payload& own, const Reducer& reducer)
+      : Payload(own.size), context_(context), own_(own), reducer_(reducer) {}
 
   Buffer open(size_t chunk) override {
     const Buffer data = chunks_[chunk % 2] = own_.open(chunk);
     int merged = 1;
-    for (int seat : lane_.layout().followers) {
-      Absorbing transfer{&lane_.channel(seat), data.size(), reducer_.item_size};
-      lane_.drive([&] {
+    for (int rank : context_.layout().followers) {
+      Absorbing transfer{context_.channel(rank), data.size(), reducer_.item_size};
+      context_.drive([&] {
         return transfer.pump([&](Bytes arrived, size_t offset) {
           reducer_.merge(&data[offset], &data[offset], arrived.data(), arrived.size(), {merged, 1});
         });
@@ -32,14 +33,14 @@ class HostsPayload final : public Payload {
 
   void close(size_t chunk) override {
     std::vector<Outgoing> sends;
-    for (int seat : lane_.layout().followers)
-      sends.push_back({&lane_.channel(seat), chunks_[chunk % 2]});
-    lane_.drive([&] { return pump_all(sends); });
+    for (int rank : context_.layout().followers)
+      sends.push_back({context_.channel(rank), chunks_[chunk % 2]});
+    context_.drive([&] { return pump_all(sends); });
     own_.close(chunk);
   }
 
  private:
-  Communicator& lane_;
+  Context& context_;
   Payload& own_;
   const Reducer& reducer_;
   std::array<Buffer, 2> chunks_;
@@ -53,21 +54,21 @@ size_t segment_size(const Layout& layout) {
   return layout.one_machine && layout.team.size() == 2 ? 512 * KiB : kChunk;
 }
 
-void reduce_in_team(Communicator& lane, Payload& payload, const Reducer& reducer, bool compress) {
-  const Layout& layout = lane.layout();
+void reduce_in_team(Context& context, Payload& payload, const Reducer& reducer, bool compress) {
+  const Layout& layout = context.layout();
   const Team& team = layout.team;
-  const size_t small = layout.one_host ? 16 * KiB : 64 * KiB;
-  if (team.size() > 1 && payload.size > std::max(small, team.size() * reducer.item_size)) {
-    return reduce_round_ring(lane, team, payload, reducer, segment_size(layout),
+  const Algorithm algorithm = choose(Kind::all_reduce, layout, team.size(), payload.size);
+  if (algorithm == Algorithm::ring && team.size() > 1 &&
+      payload.size > team.size() * reducer.item_size) {
+    return reduce_round_ring(context, team, payload, reducer, segment_size(layout),
                              compress && !layout.one_host);
   }
   for (size_t chunk = 0; chunk < payload.chunks(); ++chunk) {
     const Buffer data = payload.open(chunk);
-    if (layout.one_host && team.size() > 2 && team.size() <= 16 &&
-        data.size() * team.size() <= small) {
-      reduce_directly(lane, team, data, reducer);
+    if (algorithm == Algorithm::direct) {
+      reduce_directly(context, team, data, reducer);
     } else if (team.size() > 1) {
-      reduce_by_doubling(lane, team, data, reducer);
+      reduce_by_doubling(context, team, data, reducer);
     }
     payload.close(chunk);
   }
@@ -75,21 +76,21 @@ void reduce_in_team(Communicator& lane, Payload& payload, const Reducer& reducer
 
 }  // namespace
 
-void all_reduce(Communicator& lane, Payload& payload, const Reducer& reducer, bool compress) {
-  const Layout& layout = lane.layout();
-  if (layout.leader != lane.me) {
-    send_and_receive(lane, &payload, layout.leader, &payload, layout.leader);
+void all_reduce(Context& context, Payload& payload, const Reducer& reducer, bool compress) {
+  const Layout& layout = context.layout();
+  if (layout.leader != context.rank) {
+    send_and_receive(context, &payload, layout.leader, &payload, layout.leader);
   } else if (layout.followers.empty()) {
-    reduce_in_team(lane, payload, reducer, compress);
+    reduce_in_team(context, payload, reducer, compress);
   } else {
-    HostsPayload hosts(lane, payload, reducer);
-    reduce_in_team(lane, hosts, reducer, compress);
+    LeaderPayload merged(context, payload, reducer);
+    reduce_in_team(context, merged, reducer, compress);
   }
 }
 
-void agree(Communicator& lane) {
-  HostPayload nothing(lane, {});
-  all_reduce(lane, nothing, reducer_for(Dtype::u8, Op::sum));
+void agree(Context& context) {
+  ArrayPayload nothing(context.scratch(), nullptr, std::span<const Piece>());
+  all_reduce(context, nothing, reducer_for(Dtype::u8, Op::sum));
 }
 
 }  // namespace gangline

@@ -16,19 +16,25 @@ namespace {
 
 class Ring {
  public:
-  Ring(Communicator& lane, const Team& team, Payload& payload, const Reducer& reducer,
-       size_t segment, bool compress)
-      : lane_(lane),
+  Ring(Context& context, const Team& team, Payload& payload, const Reducer& reducer, size_t segment,
+       bool compress)
+      : context_(context),
         team_(team),
         payload_(payload),
         reducer_(reducer),
         block_size_(segment * team.size()),
         shrink_(compress ? 2 : 1),
-        next_(lane.channel(team.seats[team.wrap(team.me + 1)])),
-        previous_(lane.channel(team.seats[team.wrap(team.me - 1)])) {}
+        next_(*context.channel(team.ranks[team.wrap(team.me + 1)])),
+        previous_(*context.channel(team.ranks[team.wrap(team.me - 1)])) {
+    if (!compress) return;
+    // A segment may be a little longer than `segment`, since blocks hold whole elements.
+    const size_t longest = std::min(segment, kChunk / team.size()) + 2 * reducer.item_size;
+    narrowed_segment_ = context.scratch().take(longest / 2);
+    widened_ = context.scratch().take(longest);
+  }
 
   void run() {
-    lane_.drive([this] {
+    context_.drive([this] {
       if (enter(sending_, 0)) send();
       if (enter(receiving_, 1)) receive();
       for (; closed_ < std::min(sending_.chunk, receiving_.chunk); ++closed_)
@@ -70,7 +76,7 @@ class Ring {
   }
 
   void advance(Cursor& cursor) {
-    lane_.note_progress();
+    context_.note_progress();
     cursor.entered = false;
     ++cursor.steps_taken;
     if (++cursor.step < 2 * (team_.size() - 1)) return;
@@ -89,10 +95,10 @@ class Ring {
       ready = arriving ? receiving_.done : 0;
     }
     if (shrink_ > 1) {
-      const Buffer narrow = lane_.scratch(kCompressed, at.segment.size() / 2);
+      const Buffer narrow = narrowed_segment_.buffer().first(at.segment.size() / 2);
       const size_t size = std::min(ready - narrowed_, 128 * KiB);
       narrow_to_bf16(narrow.data() + narrowed_, wire.data() + 2 * narrowed_, size / 2);
-      if (size > 0) lane_.note_progress();
+      if (size > 0) context_.note_progress();
       wire = narrow;
       ready = narrowed_ += size;
     }
@@ -129,7 +135,7 @@ class Ring {
     const std::byte* theirs = arrived.data();
     Buffer spare;
     if (shrink_ > 1) {
-      spare = lane_.scratch(kReceived, mine.size());
+      spare = widened_.buffer().first(mine.size());
       widen_from_bf16(spare.data(), theirs, count);
       theirs = spare.data();
     }
@@ -144,7 +150,7 @@ class Ring {
     }
   }
 
-  Communicator& lane_;
+  Context& context_;
   const Team& team_;
   Payload& payload_;
   const Reducer& reducer_;
@@ -155,15 +161,16 @@ class Ring {
   std::array<Buffer, 2> chunks_;
   size_t opened_ = 0, closed_ = 0;
   Cursor sending_, receiving_;
-  size_t narrowed_ = 0;  // of the segment being sent
-  int passed_ = 0;       // the weight of the members behind us that earlier steps came from
+  ScratchPool::Lease narrowed_segment_, widened_;  // only with compression
+  size_t narrowed_ = 0;                            // of the segment being sent
+  int passed_ = 0;  // how many members' values the earlier steps of this block have brought
 };
 
 }  // namespace
 
-void reduce_round_ring(Communicator& lane, const Team& team, Payload& payload,
-                       const Reducer& reducer, size_t segment, bool compress) {
-  Ring(lane, team, payload, reducer, segment, compress).run();
+void reduce_round_ring(Context& context, const Team& team, Payload& payload, const Reducer& reducer,
+                       size_t segment, bool compress) {
+  Ring(context, team, payload, reducer, segment, compress).run();
 }
 
 }  // namespace gangline

@@ -2,7 +2,8 @@
 // true once the transfer is complete. Even an empty transfer carries the call's signature.
 #pragma once
 
-#include "member/communicator.hpp"
+#include "collective/context.hpp"
+#include "collective/payload.hpp"
 
 namespace gangline {
 
@@ -54,13 +55,17 @@ struct Absorbing {
 
 // Drives transfers side by side until all are complete.
 template <class... Transfers>
-void complete(Communicator& lane, Transfers&&... transfers) {
-  lane.drive([&] {
+void complete(Context& context, Transfers&&... transfers) {
+  context.drive([&] {
     bool done = true;
     ((done &= transfers.pump()), ...);
     return done;
   });
 }
+
+// Sends one payload while it receives another. Either may be null. If they are the same one, each
+// chunk goes out and is then replaced by what comes back.
+void send_and_receive(Context&, Payload* outgoing, int to, Payload* incoming, int from);
 
 template <class Transfers>
 bool pump_all(Transfers& transfers) {

@@ -6,12 +6,13 @@
 namespace gangline {
 namespace {
 
-std::string account(int rank, const Signature& signature) {
+std::string describe_call(int rank, const Signature& signature) {
   return "rank " + std::to_string(rank) + " called " + signature.describe() + " as call " +
          std::to_string(signature.call);
 }
 
-// Takes from `moved` what belongs to the header. Returns true if that completes it.
+// `moved` bytes were sent or received, of which up to `wanted` were the rest of the signature.
+// Takes those off `moved`, and returns true if they complete the signature.
 bool advance_header(size_t& position, size_t wanted, size_t& moved) {
   const size_t share = std::min(wanted, moved);
   moved -= share;
@@ -24,7 +25,7 @@ bool advance_header(size_t& position, size_t wanted, size_t& moved) {
 template <class Move>
 auto Channel::guarded(Move move) {
   try {
-    return move();
+    return link ? move() : decltype(move()){};
   } catch (const std::system_error& error) {
     throw Fault(Fault::Kind::link, error.what(), peer);
   }
@@ -34,24 +35,39 @@ void Channel::count(std::atomic<uint64_t>& total, size_t size, Wants otherwise) 
   if (size > 0) {
     total.store(total.load(std::memory_order_relaxed) + size, std::memory_order_relaxed);
     traffic_.moved = true;
-    return;
+  } else {
+    await(otherwise);
   }
+}
+
+void Channel::await(Wants what) {
   if (!blocked_on) traffic_.blocked.push_back(this);
-  blocked_on |= otherwise;
+  // Without a link there is nothing to have room in: the wait is for the peer's handshake.
+  blocked_on |= what == kRoom && !link ? kBytes : what;
+}
+
+size_t Channel::write(Bytes head, Bytes body) {
+  const size_t size = guarded([&] { return link->send(head, body); });
+  count(sent, size, kRoom);
+  return size;
+}
+
+size_t Channel::read(Buffer head, Buffer body, Wants otherwise) {
+  const size_t size = guarded([&] { return link->receive(head, body); });
+  count(received, size, otherwise);
+  return size;
 }
 
 size_t Channel::send(Bytes body) {
   const Bytes head = announced() ? Bytes() : bytes_of(traffic_.signature).subspan(header_sent_);
-  size_t size = guarded([&] { return link->send(head, body); });
-  count(sent, size, kRoom);
+  size_t size = write(head, body);
   if (advance_header(header_sent_, head.size(), size)) announced_ = traffic_.signature.call;
   return size;
 }
 
 size_t Channel::receive(Buffer body) {
   const Buffer head = confirmed() ? Buffer() : buffer_of(theirs_).subspan(header_received_);
-  size_t size = guarded([&] { return link->receive(head, body); });
-  count(received, size, kBytes);
+  size_t size = read(head, body);
   if (advance_header(header_received_, head.size(), size)) confirm();
   return size;
 }
@@ -77,11 +93,11 @@ void Channel::confirm() {
     confirmed_ = ours.call;
     return;
   }
-  std::string message = account(peer, theirs_) + "; " + account(traffic_.rank, ours);
+  std::string message = describe_call(peer, theirs_) + "; " + describe_call(traffic_.rank, ours);
   if (theirs_.call != ours.call) {
     message += "; a call that raises for a bad argument still uses up its number";
   } else if (theirs_.describe() == ours.describe()) {
-    message += "; they differ in a later array or axis";
+    message += "; they differ in a later array or axis, or in the keys or nesting of a container";
   }
   throw Fault(Fault::Kind::mismatch, message, peer);
 }

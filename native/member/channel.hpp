@@ -1,10 +1,10 @@
-// A lane's link to one peer. It puts the signature ahead of each call's bytes, checks the peer's,
-// and counts what has moved. Algorithms see channels and nothing below them.
+// A link to one peer, as a collective sees it. A channel puts the signature ahead of each call's
+// bytes, checks the peer's, and counts what has moved. Algorithms see channels and never a socket.
 #pragma once
 
 #include <atomic>
-#include <vector>
 
+#include "member/position.hpp"
 #include "member/signature.hpp"
 #include "transport/link.hpp"
 
@@ -12,35 +12,47 @@ namespace gangline {
 
 class Channel;
 
-// What the channels of one lane share with the loop that drives them.
+// What the channels of one queue share with the loop that polls them.
 struct Traffic {
-  int rank;
-  Signature signature;
+  int rank;             // this member's, in the whole group
+  Signature signature;  // of the collective that is running
+  // What happened in the current pass of the loop.
   bool moved = false;
   std::vector<Channel*> blocked;
 };
 
+// No method blocks: each moves what it can, which is nothing while the link is not yet open. Each
+// throws Fault for a broken link, or for a call that disagrees.
 class Channel {
  public:
   Channel(Traffic& traffic, int other) : peer(other), traffic_(traffic) {}
 
-  // None of these blocks. Each throws Fault for a broken link or a call that disagrees.
   size_t send(Bytes);
   size_t receive(Buffer);
-  Bytes peek(size_t most, size_t unit);  // a whole number of units
+
+  // Shows a whole number of `unit`s that have arrived, without copying them, until `consume`.
+  Bytes peek(size_t most, size_t unit);
   void consume(size_t size);
 
   // Whether the signature of the current call has gone to the peer, and has come from it.
   bool announced() const { return announced_ == traffic_.signature.call; }
   bool confirmed() const { return confirmed_ == traffic_.signature.call; }
 
+  // Move bytes with no signature. These are for messages, which have headers of their own.
+  size_t write(Bytes head, Bytes body);
+  size_t read(Buffer head, Buffer body, Wants otherwise = kBytes);
+
+  // Notes that the current pass is waiting for this peer.
+  void await(Wants);
+
   const int peer;  // its rank in the whole group
   std::unique_ptr<Link> link;
-  uint8_t blocked_on = 0;  // Wants
+  uint8_t blocked_on = 0;  // Wants, in the current pass
+  bool dialled = false;
 
-  // Read by the heartbeat.
+  // The heartbeat reads these. `asleep` is the state in which the call went to sleep, if it has.
   std::atomic<uint64_t> sent = 0, received = 0;
-  std::atomic<uint8_t> sleeps_on = 0;
+  Flow asleep{};
 
  private:
   template <class Move>

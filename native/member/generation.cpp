@@ -1,61 +1,112 @@
 #include "member/generation.hpp"
 
+#include <algorithm>
+
 namespace gangline {
+namespace {
+
+// A closed queue is remembered for the sake of peers that are still in its last call, or that make
+// one too many. Either comes to light long before this many more queues have closed.
+constexpr size_t kMostClosed = 1024;
+
+}  // namespace
 
 void Generation::connect(std::vector<Peer> peers, int sharers) {
-  std::lock_guard lock(mutex_);
-  if (connected_) return;
-  peers_ = std::move(peers);
-  sharers_ = sharers;
-  connected_ = true;
+  {
+    std::lock_guard lock(mutex_);
+    if (connected_) return;
+    peers_ = std::move(peers);
+    sharers_ = sharers;
+    connected_ = true;
+  }
+  for (const auto& queue : queues()) queue->wake();
 }
 
-Communicator& Generation::lane(uint64_t id, std::vector<int> members) {
-  note_caller();  // the thread that joined may yet make calls
+void Generation::add(uint64_t id, std::shared_ptr<QueueHandle> queue) {
   std::lock_guard lock(mutex_);
-  if (!lanes_.contains(id))
-    lanes_.emplace(id, std::make_unique<Communicator>(*this, id, std::move(members)));
-  return *lanes_.at(id);
+  entries_[id].queue = std::move(queue);
 }
 
-void Generation::deliver(uint64_t lane, int from, std::unique_ptr<Link> link) {
+void Generation::remove(Position last) {
   std::lock_guard lock(mutex_);
-  unclaimed_.try_emplace({lane, from}, std::move(link));
-  if (auto found = lanes_.find(lane); found != lanes_.end()) found->second->wake();
+  entries_.erase(last.queue);
+  if (closed_.size() == kMostClosed) closed_.pop_front();
+  closed_.push_back(std::move(last));
 }
 
-std::unique_ptr<Link> Generation::claim(uint64_t lane, int from) {
+bool Generation::begin_dial(uint64_t queue, int to) {
   std::lock_guard lock(mutex_);
-  auto found = unclaimed_.extract({lane, from});
-  return found ? std::move(found.mapped()) : nullptr;
+  Dialler& dialler = entries_[queue].diallers[to];
+  if (dialler != Dialler::none) return false;
+  dialler = Dialler::self;
+  return true;
 }
 
-std::vector<Communicator*> Generation::all_lanes() {
+bool Generation::was_dialled_by(uint64_t queue, int peer) {
   std::lock_guard lock(mutex_);
-  std::vector<Communicator*> lanes;
-  for (auto& [id, lane] : lanes_) lanes.push_back(lane.get());
-  return lanes;
+  return entries_[queue].diallers[peer] == Dialler::peer;
+}
+
+Answer Generation::consider(uint64_t queue, int from) {
+  std::lock_guard lock(mutex_);
+  if (std::ranges::count(closed_, queue, &Position::queue)) return Answer::closed;
+  Dialler& dialler = entries_[queue].diallers[from];
+  if (dialler == Dialler::peer || (dialler == Dialler::self && identity.rank < from)) {
+    return Answer::crossed;
+  }
+  dialler = Dialler::peer;
+  return Answer::accepted;
+}
+
+void Generation::deliver(uint64_t queue, int from, std::unique_ptr<Link> link) {
+  std::unique_lock lock(mutex_);
+  const auto found = entries_.find(queue);
+  if (found == entries_.end()) return;  // it has closed since `consider`
+  found->second.arrived[from] = std::move(link);
+  const auto handle = found->second.queue;
+  lock.unlock();
+  if (handle) handle->wake();
+}
+
+std::map<int, std::unique_ptr<Link>> Generation::collect(uint64_t queue) {
+  std::lock_guard lock(mutex_);
+  return std::exchange(entries_[queue].arrived, {});
+}
+
+std::vector<std::shared_ptr<QueueHandle>> Generation::queues() {
+  std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<QueueHandle>> all;
+  for (auto& [id, entry] : entries_) {
+    if (entry.queue) all.push_back(entry.queue);
+  }
+  return all;
 }
 
 void Generation::end() {
   ended = true;
-  for (Communicator* lane : all_lanes()) lane->wake();
+  for (const auto& queue : queues()) queue->wake();
 }
 
 void Generation::close() {
   end();
-  for (Communicator* lane : all_lanes()) lane->close();
+  for (const auto& queue : queues()) queue->stop();
   std::lock_guard lock(mutex_);
-  unclaimed_.clear();
+  for (auto& [id, entry] : entries_) entry.arrived.clear();
 }
 
 std::vector<Position> Generation::positions() {
   std::vector<Position> positions;
-  for (Communicator* lane : all_lanes()) {
-    positions.push_back(lane->position());
-    positions.back().blocking &= !many_callers_;
+  for (const auto& queue : queues()) {
+    Position position = queue->position();
+    position.blocking &= !many_callers_;
+    if (!position.messages || position.call) positions.push_back(std::move(position));
   }
   return positions;
+}
+
+std::vector<Position> Generation::closed_positions() {
+  std::lock_guard lock(mutex_);
+  return {closed_.begin(), closed_.end()};
 }
 
 void Generation::note_caller() {

@@ -1,34 +1,54 @@
-// One member's view of one generation: who the others are, its lanes, and whether it has ended.
+// One member's view of one generation: who the other members are, which links to them exist, and
+// whether the generation has ended.
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <map>
 #include <mutex>
-#include <vector>
+#include <thread>
 
-#include "member/communicator.hpp"
+#include "member/position.hpp"
+#include "transport/acceptor.hpp"
 #include "transport/dial.hpp"
 
 namespace gangline {
 
-class Generation {
+// A queue of calls, as its generation sees it. Any thread may call these methods.
+class QueueHandle {
+ public:
+  virtual ~QueueHandle() = default;
+
+  virtual Position position() = 0;
+  virtual void wake() = 0;  // something has changed that a waiting call should look at
+  virtual void stop() = 0;  // the generation has ended: free the thread and the links
+};
+
+class Generation final : public LinkReceiver, public std::enable_shared_from_this<Generation> {
  public:
   Generation(const Identity& self, Seconds liveness_, Seconds call_timeout_)
       : identity(self), liveness(liveness_), call_timeout(call_timeout_) {}
+  ~Generation() { close(); }
 
-  // Gives the peers, by rank, once and before any collective. `sharers` is how many members of this
-  // machine there are for each core, rounded up.
+  // Gives the peers, by rank. Calls that need them wait until then. `sharers` is how many members
+  // of this machine there are for each core, rounded up.
   void connect(std::vector<Peer> peers, int sharers);
   bool connected() const { return connected_; }
   const Peer& peer(int rank) const { return peers_[rank]; }
   int sharers() const { return sharers_; }
 
-  // Finds or makes a lane. `members` are its ranks in its own order, and include this member's.
-  Communicator& lane(uint64_t id, std::vector<int> members);
+  // A queue is known by an id that is the same on all of its members.
+  void add(uint64_t id, std::shared_ptr<QueueHandle>);
+  void remove(Position last);  // for a queue whose subgroup has been closed
 
-  // A link that a peer has opened waits here until its lane needs it.
-  void deliver(uint64_t lane, int from, std::unique_ptr<Link>);
-  std::unique_ptr<Link> claim(uint64_t lane, int from);
+  // Two members have one link for each queue, and either may open it. If both dial at once, the
+  // link that the lower rank dialled is kept. A link that a peer has opened waits here until its
+  // queue collects it.
+  bool begin_dial(uint64_t queue, int to);  // returns false if the peer has already dialled
+  bool was_dialled_by(uint64_t queue, int peer);
+  Answer consider(uint64_t queue, int from) override;
+  void deliver(uint64_t queue, int from, std::unique_ptr<Link>) override;
+  std::map<int, std::unique_ptr<Link>> collect(uint64_t queue);
 
   // Makes every current and later call throw. Links stay open, so that peers hear the first cause
   // from the coordinator and do not see a cascade of closed sockets.
@@ -38,8 +58,10 @@ class Generation {
   void close();
 
   std::vector<Position> positions();
+  std::vector<Position> closed_positions();  // the last positions of recently closed queues
 
-  // Notes which thread makes a call. While there has been only one, its waits can form a cycle.
+  // Notes which thread makes a call. If only one thread ever has, then nothing else can end its
+  // wait, so the coordinator may count it towards a cycle.
   void note_caller();
 
   const Identity identity;
@@ -48,16 +70,24 @@ class Generation {
   std::atomic<bool> ended = false;
 
  private:
-  std::vector<Communicator*> all_lanes();
+  enum class Dialler { none, self, peer };
+
+  struct Entry {
+    std::shared_ptr<QueueHandle> queue;  // null while only peers have used the id
+    std::map<int, Dialler> diallers;
+    std::map<int, std::unique_ptr<Link>> arrived;
+  };
+
+  std::vector<std::shared_ptr<QueueHandle>> queues();
 
   std::vector<Peer> peers_;
-  int sharers_ = 1;
+  std::atomic<int> sharers_ = 1;
   std::atomic<bool> connected_ = false;
   std::atomic<std::thread::id> caller_;
   std::atomic<bool> many_callers_ = false;
-  std::mutex mutex_;  // guards the rest
-  std::map<uint64_t, std::unique_ptr<Communicator>> lanes_;
-  std::map<std::pair<uint64_t, int>, std::unique_ptr<Link>> unclaimed_;
+  std::mutex mutex_;  // guards the rest, and is never held while a queue's method runs
+  std::map<uint64_t, Entry> entries_;
+  std::deque<Position> closed_;
 };
 
 }  // namespace gangline

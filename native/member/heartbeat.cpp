@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <cmath>
 
+#include "base/thread.hpp"
+
 namespace gangline {
 namespace {
 
@@ -30,7 +32,7 @@ struct Packer {
   }
 };
 
-// The protocol's `Beat`.
+// Encodes the control protocol's `Beat` message.
 std::string pack_beat(Generation* generation) {
   constexpr const char* kStates[] = {"done", "running", "device"};
   const auto positions = generation ? generation->positions() : std::vector<Position>();
@@ -39,15 +41,16 @@ std::string pack_beat(Generation* generation) {
   packer.number(generation ? generation->identity.generation : 0);
   packer.array(positions.size());
   for (const Position& position : positions) {
-    packer.array(8);
-    packer.number(position.lane);
-    packer.number(position.signature.call);
-    packer.number(position.signature.digest);
-    packer.text(position.signature.call ? position.signature.describe() : "");
+    packer.array(9);
+    packer.number(position.queue);
+    packer.number(position.call);
+    packer.number(position.digest);
+    packer.text(position.description);
     packer.text(kStates[size_t(position.state)]);
     packer.flag(position.blocking);
-    // The coordinator times a barrier itself, so a member that waits in one has no news.
-    packer.number(position.signature.digest ? position.elapsed.count() * 1000 : 0);
+    // The coordinator times a barrier itself. Leaving the time out keeps the beats of a member that
+    // waits in one alike, so that fewer need to be sent.
+    packer.number(position.digest ? position.elapsed.count() * 1000 : 0);
     packer.array(position.flows.size());
     for (const auto& flow : position.flows) {
       packer.array(4);
@@ -55,6 +58,7 @@ std::string pack_beat(Generation* generation) {
         packer.number(value);
       }
     }
+    packer.flag(position.messages);
   }
   return packer.out;
 }
@@ -104,7 +108,8 @@ void Heartbeat::run() {
         break;
       }
       std::string current = pack_beat(generation_.get());
-      const bool failing = generation_ && generation_->ended;  // a verdict may hang on our beats
+      const bool failing =
+          generation_ && generation_->ended;  // the verdict may be waiting for a beat
       const bool due = now - sent + beat > liveness_ / 4;
       if (unsent.empty() && (due || failing || current != last)) {
         unsent = frame(last = std::move(current));

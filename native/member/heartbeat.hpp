@@ -1,4 +1,5 @@
-// The heartbeat: a thread that tells the coordinator where this member is, whoever holds the GIL.
+// A thread that tells the coordinator that this member is alive, and which calls it is in. It never
+// takes the GIL, so a member whose Python code is busy for minutes is not taken for dead.
 #pragma once
 
 #include <atomic>

@@ -11,17 +11,17 @@ Layout::Layout(const std::vector<const Peer*>& peers, int me) : leader(me) {
   }
   team.total = peers.size();
   std::unordered_map<int, int> places;
-  for (int seat = 0; seat < team.total; ++seat) {
+  for (int rank = 0; rank < team.total; ++rank) {
     const auto [place, is_new] =
-        places.try_emplace(one_host ? seat : peers[seat]->host, team.size());
+        places.try_emplace(one_host ? rank : peers[rank]->host, team.size());
     if (is_new) {
-      team.seats.push_back(seat);
+      team.ranks.push_back(rank);
       team.weights.push_back(0);
     }
     ++team.weights[place->second];
-    const int first = team.seats[place->second];
-    if (seat == me) team.me = place->second, leader = first;
-    if (first == me && seat != me) followers.push_back(seat);
+    const int first = team.ranks[place->second];
+    if (rank == me) team.me = place->second, leader = first;
+    if (first == me && rank != me) followers.push_back(rank);
   }
 }
 

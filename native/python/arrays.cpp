@@ -4,81 +4,132 @@
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
+#include <algorithm>
 #include <bit>
 
 namespace gangline {
 namespace {
 
+// In the order of Dtype. numpy has no number for bfloat16, which another package adds to it.
+constexpr std::array<int, kDtypeNames.size()> kNumpyTypes{
+    NPY_BOOL,   NPY_INT8, NPY_UINT8,  NPY_INT16,   NPY_UINT16,  NPY_INT32,  NPY_UINT32, NPY_INT64,
+    NPY_UINT64, NPY_HALF, NPY_NOTYPE, NPY_FLOAT32, NPY_FLOAT64, NPY_CFLOAT, NPY_CDOUBLE};
+
+Dtype integer(size_t bytes, bool is_unsigned) {
+  return Dtype(int(Dtype::i8) + 2 * std::countr_zero(bytes) + is_unsigned);
+}
+
 std::optional<Dtype> dtype_of(PyArrayObject* array) {
   const int type = PyArray_TYPE(array);
-  switch (type) {
-    case NPY_BOOL:
-      return Dtype::b8;
-    case NPY_HALF:
-      return Dtype::f16;
-    case NPY_FLOAT:
-      return Dtype::f32;
-    case NPY_DOUBLE:
-      return Dtype::f64;
-    case NPY_CFLOAT:
-      return Dtype::c64;
-    case NPY_CDOUBLE:
-      return Dtype::c128;
+  if (PyTypeNum_ISINTEGER(type))
+    return integer(PyArray_ITEMSIZE(array), PyTypeNum_ISUNSIGNED(type));
+  if (auto found = std::ranges::find(kNumpyTypes, type); found != kNumpyTypes.end()) {
+    return Dtype(found - kNumpyTypes.begin());
   }
-  if (PyTypeNum_ISINTEGER(type)) {
-    const int doublings = std::countr_zero(size_t(PyArray_ITEMSIZE(array)));
-    return Dtype(int(Dtype::i8) + 2 * doublings + PyTypeNum_ISUNSIGNED(type));
-  }
-  if (std::string_view(PyArray_DESCR(array)->typeobj->tp_name).ends_with("bfloat16"))
-    return Dtype::bf16;
-  return std::nullopt;
+  const std::string_view name = PyArray_DESCR(array)->typeobj->tp_name;
+  return name.ends_with("bfloat16") ? std::optional(Dtype::bf16) : std::nullopt;
 }
 
-bool overlap(std::vector<Piece> pieces) {
-  std::erase_if(pieces, [](const Piece& piece) { return piece.size == 0; });
-  std::ranges::sort(pieces, {}, &Piece::source);
-  return std::ranges::adjacent_find(pieces, [](const Piece& a, const Piece& b) {
-           return a.source + a.size > b.source;
-         }) != pieces.end();
+bool add_numpy(PyArrayObject* array, Call& call, std::pmr::vector<View>& views) {
+  const auto dtype = dtype_of(array);
+  if (!dtype) return false;
+  const size_t axes = PyArray_NDIM(array);
+  View& view = views.emplace_back(
+      call.arena, PyArray_DATA(array), *dtype, std::span<const int64_t>(PyArray_DIMS(array), axes),
+      std::span<const int64_t>(PyArray_STRIDES(array), axes), PyArray_ISBYTESWAPPED(array));
+  view.writable = PyArray_ISWRITEABLE(array);
+  return true;
 }
 
-Buffer buffer_or_none(nb::handle object) {
-  if (object.is_none()) return {};
-  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
-  if (!PyArray_Check(object.ptr()) || !PyArray_IS_C_CONTIGUOUS(array)) {
-    throw nb::type_error("expected a contiguous numpy array");
-  }
-  return {static_cast<std::byte*>(PyArray_DATA(array)), size_t(PyArray_NBYTES(array))};
-}
-
-// Chunks that Python stages in host memory, for an array on a GPU.
-class StagedPayload final : public Payload {
- public:
-  StagedPayload(Communicator& lane, nb::handle stage)
-      : Payload(nb::cast<size_t>(stage.attr("nbytes"))), lane_(lane), stage_(stage) {}
-
-  Buffer open(size_t chunk) override {
-    Visit visit(lane_);
-    return {reinterpret_cast<std::byte*>(nb::cast<uintptr_t>(stage_.attr("open")(chunk))),
-            size_of(chunk)};
-  }
-
-  void close(size_t chunk) override {
-    Visit visit(lane_);
-    stage_.attr("close")(chunk);
-  }
-
- private:
-  struct Visit {
-    explicit Visit(Communicator& visited) : lane((visited.set_waiting_for_device(true), visited)) {}
-    ~Visit() { lane.set_waiting_for_device(false); }
-    Communicator& lane;
-    nb::gil_scoped_acquire gil;
-  };
-
-  Communicator& lane_;
-  nb::handle stage_;
+// The parts of version 1 of DLPack's C exchange API that describe a tensor. It lets the engine read
+// a tensor without running Python code and without being built against PyTorch.
+struct DlTensor {
+  void* data;
+  int32_t device_type, device_id, axes;
+  uint8_t code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;  // strides count elements
+  uint64_t byte_offset;
 };
+
+struct DlExchange {
+  uint32_t major, minor;
+  void *older, *allocate, *export_owned, *import_owned;
+  int (*describe)(void* object, DlTensor*);
+};
+
+constexpr int32_t kDlCpu = 1, kDlPinned = 3;
+
+std::optional<Dtype> dtype_of(const DlTensor& tensor) {
+  enum Code { kInt, kUnsigned, kFloat, kBfloat = 4, kComplex, kBool };
+  const int code = tensor.code, bits = tensor.bits;
+  if (tensor.lanes != 1 || bits < 8) return std::nullopt;
+  if (code == kInt || code == kUnsigned) return integer(bits / 8, code == kUnsigned);
+  if (code == kFloat) return bits == 16 ? Dtype::f16 : bits == 32 ? Dtype::f32 : Dtype::f64;
+  if (code == kComplex && bits >= 64) return bits == 64 ? Dtype::c64 : Dtype::c128;
+  if (code == kBfloat) return Dtype::bf16;
+  return code == kBool ? std::optional(Dtype::b8) : std::nullopt;
+}
+
+// Found once the program has imported PyTorch, and then kept for the life of the process.
+struct Torch {
+  const void *tensor = nullptr, *parameter = nullptr;
+  const DlExchange* exchange = nullptr;  // null in a PyTorch that is too old to have it
+  PyObject *is_neg = nullptr, *is_conj = nullptr;
+} torch;
+
+void find_torch(PyObject* object) {
+  const std::string_view name = Py_TYPE(object)->tp_name;
+  if (name != "Tensor" && name != "Parameter") return;
+  PyObject* found = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  if (!found) return;
+  const nb::handle module(found);
+  const nb::object tensor = module.attr("Tensor");
+  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
+  torch.parameter = nb::object(module.attr("nn").attr("Parameter")).ptr();
+  torch.is_neg = nb::object(tensor.attr("is_neg")).release().ptr();
+  torch.is_conj = nb::object(tensor.attr("is_conj")).release().ptr();
+  torch.tensor = tensor.ptr();
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return;
+  auto* exchange =
+      static_cast<DlExchange*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (exchange->major == 1 && exchange->describe) torch.exchange = exchange;
+}
+
+bool is_true(PyObject* method, PyObject* tensor) {
+  PyObject* answer = PyObject_CallOneArg(method, tensor);
+  if (!answer) throw nb::python_error();
+  return nb::steal(answer).is(Py_True);
+}
+
+// Subclasses, which may not keep their values in their own memory, are left to Python. So is any
+// tensor that cannot be used as it lies, since Python's messages say why.
+bool add_tensor(PyObject* object, Call& call, std::pmr::vector<View>& views) {
+  if (!torch.tensor) find_torch(object);
+  if (!torch.exchange || (Py_TYPE(object) != torch.tensor && Py_TYPE(object) != torch.parameter)) {
+    return false;
+  }
+  if (is_true(torch.is_neg, object)) return false;
+  DlTensor tensor;
+  if (torch.exchange->describe(object, &tensor) != 0) return PyErr_Clear(), false;
+  const auto dtype = dtype_of(tensor);
+  const size_t axes = tensor.axes;
+  if (tensor.device_type != kDlCpu && tensor.device_type != kDlPinned) return false;
+  if (!dtype || axes > kMostAxes) return false;
+  std::array<int64_t, kMostAxes> strides;
+  for (size_t axis = 0; axis < axes; ++axis)
+    strides[axis] = tensor.strides[axis] * item_size(*dtype);
+  const View view(call.arena, static_cast<std::byte*>(tensor.data) + tensor.byte_offset, *dtype,
+                  {tensor.shape, axes}, {strides.data(), axes});
+  if (view.size && !tensor.data) {
+    throw Refusal(Refusal::Kind::type,
+                  "this tensor has no memory; its storage may have been freed");
+  }
+  if (*dtype >= Dtype::c64 && is_true(torch.is_conj, object)) return false;
+  if (call.inputs.empty() && call.outputs.empty()) call.tensors = true;
+  views.push_back(view);
+  return true;
+}
 
 }  // namespace
 
@@ -86,52 +137,28 @@ void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-bool PlainReduction::read(nb::handle arrays, nb::handle op_name) {
-  if (!PyUnicode_CheckExact(op_name.ptr()) || !PyUnicode_IS_ASCII(op_name.ptr())) return false;
-  const auto op = find_name<Op>(kOpNames, {static_cast<const char*>(PyUnicode_DATA(op_name.ptr())),
-                                           size_t(PyUnicode_GET_LENGTH(op_name.ptr()))});
-  if (!op) return false;
-  signature = Signature(Kind::all_reduce, *op);
-  if (PyList_CheckExact(arrays.ptr())) {
-    list_ = nb::tuple(arrays);
-    many_.resize(nb::len(list_));
-    for (size_t i = 0; i < many_.size(); ++i) {
-      if (!read_array(PyTuple_GET_ITEM(list_.ptr(), i), many_[i])) return false;
-    }
-    if (many_.empty() || overlap(many_)) return false;
-  } else if (!read_array(arrays.ptr(), one_)) {
-    return false;
-  }
-  reducer = &reducer_for(signature.dtype, *op);
-  return bool(*reducer);
+bool add_view(PyObject* object, Call& call, std::pmr::vector<View>& views) {
+  const bool added = PyArray_CheckExact(object)
+                         ? add_numpy(reinterpret_cast<PyArrayObject*>(object), call, views)
+                         : add_tensor(object, call, views);
+  if (added) views.back().index = call.inputs.size() + call.outputs.size() - 1;
+  return added;
 }
 
-bool PlainReduction::read_array(PyObject* object, Piece& piece) {
-  if (!PyArray_CheckExact(object)) return false;
-  auto* array = reinterpret_cast<PyArrayObject*>(object);
-  if (!PyArray_ISCARRAY(array)) return false;
-  const auto dtype = dtype_of(array);
-  if (!dtype || (signature.arrays > 0 && *dtype != signature.dtype)) return false;
-  signature.add_array(*dtype, {PyArray_DIMS(array), size_t(PyArray_NDIM(array))});
-  auto* data = static_cast<std::byte*>(PyArray_DATA(array));
-  piece = {data, data, size_t(PyArray_NBYTES(array))};
-  return true;
-}
-
-PythonPayload::PythonPayload(Communicator& lane, nb::handle description) {
-  if (description.is_none()) return;
-  if (!nb::isinstance<nb::list>(description)) {
-    payload_ = std::make_unique<StagedPayload>(lane, description);
-    return;
+nb::object to_numpy(Result& result, nb::handle hooks) {
+  const View& view = result.view;
+  nb::capsule owner(result.memory.release(), [](void* data) noexcept { std::free(data); });
+  auto* dtype = view.dtype == Dtype::bf16
+                    ? reinterpret_cast<PyArray_Descr*>(hooks.attr("bfloat16")().release().ptr())
+                    : PyArray_DescrFromType(kNumpyTypes[size_t(view.dtype)]);
+  nb::object array =
+      nb::steal(PyArray_NewFromDescr(&PyArray_Type, dtype, view.shape.size(), view.shape.data(),
+                                     nullptr, view.data, NPY_ARRAY_CARRAY, nullptr));
+  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()),
+                                                 owner.release().ptr()) < 0) {
+    throw nb::python_error();
   }
-  for (nb::handle pair : description) {
-    const Buffer source = buffer_or_none(pair[0]), target = buffer_or_none(pair[1]);
-    if (source.data() && target.data() && source.size() != target.size()) {
-      throw nb::value_error("a source and its target differ in size");
-    }
-    pieces_.push_back({source.data(), target.data(), std::max(source.size(), target.size())});
-  }
-  payload_ = std::make_unique<HostPayload>(lane, pieces_);
+  return array;
 }
 
 }  // namespace gangline

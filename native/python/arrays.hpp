@@ -1,11 +1,9 @@
-// Python's arrays, as the engine sees them.
+// Converts between Python's arrays and the engine's views. All of it needs the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
-#include <optional>
-
-#include "collective/payload.hpp"
+#include "collective/call.hpp"
 
 namespace gangline {
 
@@ -13,45 +11,22 @@ namespace nb = nanobind;
 
 void import_numpy();
 
-template <class Enum, size_t N>
-std::optional<Enum> find_name(const std::array<std::string_view, N>& names, std::string_view name) {
-  const auto found = std::ranges::find(names, name);
-  return found == names.end() ? std::nullopt : std::optional(Enum(found - names.begin()));
-}
+// Adds a view of a numpy array or a PyTorch CPU tensor to `views`. Returns false for any other
+// object, which Python code must first convert to one of those.
+bool add_view(PyObject*, Call&, std::pmr::vector<View>& views);
 
-// An all-reduce that needs nothing from Python: in place, on one array or a list of one dtype, all
-// of them plain, writable, C-contiguous numpy arrays that do not overlap.
-class PlainReduction {
+// Returns a numpy array that takes over the result's memory. `hooks.bfloat16()` gives that dtype.
+nb::object to_numpy(Result&, nb::handle hooks);
+
+// Holds the GIL, on any thread.
+class WithGil {
  public:
-  // Returns false for any other call, which then takes the general way.
-  bool read(nb::handle arrays, nb::handle op);
-
-  std::span<const Piece> pieces() const {
-    return list_.is_valid() ? std::span(many_) : std::span(&one_, 1);
-  }
-
-  Signature signature;
-  const Reducer* reducer = nullptr;
+  WithGil() : state_(PyGILState_Ensure()) {}
+  WithGil(const WithGil&) = delete;
+  ~WithGil() { PyGILState_Release(state_); }
 
  private:
-  bool read_array(PyObject*, Piece&);
-
-  nb::object list_;  // a copy, so that no other thread can take its arrays away
-  Piece one_;
-  std::vector<Piece> many_;
-};
-
-// A payload that Python describes: a list of (source, target), each a contiguous numpy array or
-// None, or else an object with `nbytes`, `open(chunk) -> address` and `close(chunk)`.
-class PythonPayload {
- public:
-  PythonPayload(Communicator&, nb::handle description);
-
-  Payload* get() const { return payload_.get(); }  // null for None
-
- private:
-  std::vector<Piece> pieces_;
-  std::unique_ptr<Payload> payload_;
+  PyGILState_STATE state_;
 };
 
 }  // namespace gangline

@@ -34,6 +34,12 @@ inline constexpr std::array<std::string_view, 15> kDtypeNames{
 inline constexpr std::array<std::string_view, 8> kOpNames{"sum", "mean", "prod", "min",
                                                           "max", "and",  "or",   "xor"};
 
+inline size_t item_size(Dtype dtype) {
+  constexpr std::array<uint8_t, kDtypeNames.size()> kSizes{1, 1, 1, 2, 2, 4, 4, 8,
+                                                           8, 2, 2, 4, 8, 8, 16};
+  return kSizes[size_t(dtype)];
+}
+
 // How many members each operand stands for. A half-precision mean travels as a running mean, so
 // that it cannot overflow, and needs them.
 struct Weights {

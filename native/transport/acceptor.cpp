@@ -1,8 +1,8 @@
 #include "transport/acceptor.hpp"
 
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <system_error>
@@ -12,17 +12,20 @@
 namespace gangline {
 namespace {
 
-constexpr size_t kMostCallers = 512;  // past this, the oldest is dropped
+constexpr size_t kMostDiallers = 512;  // unfinished handshakes; past this, the oldest is dropped
 
 bool send_word(const Fd& socket, uint64_t word) {
   return send(socket.get(), &word, sizeof word, MSG_DONTWAIT | MSG_NOSIGNAL) == sizeof word;
 }
+
+Fd any_descriptor() { return Fd(eventfd(0, EFD_CLOEXEC)); }
 
 }  // namespace
 
 Acceptor::Acceptor(std::vector<Fd> listeners, Seconds timeout)
     : listeners_(std::move(listeners)),
       timeout_(timeout),
+      spare_(any_descriptor()),
       thread_(start_thread("gangline-accept", [this] { run(); })) {}
 
 Acceptor::~Acceptor() {
@@ -31,55 +34,60 @@ Acceptor::~Acceptor() {
   thread_.join();
 }
 
-void Acceptor::admit(const Identity& identity, Deliver deliver) {
+void Acceptor::admit(const Identity& identity, std::shared_ptr<LinkReceiver> receiver) {
   std::lock_guard lock(mutex_);
   identity_ = identity;
-  deliver_ = std::move(deliver);
+  receiver_ = std::move(receiver);
   wakeup_.signal();
 }
 
 void Acceptor::expect() {
   std::lock_guard lock(mutex_);
-  identity_.reset();
-  deliver_ = nullptr;
+  receiver_ = nullptr;
 }
 
 void Acceptor::run() {
   while (!stopping_) {
     std::vector<pollfd> fds;
-    for (const Caller& caller : callers_) fds.push_back({caller.socket.get(), POLLIN, 0});
+    for (const Dialler& dialler : diallers_) fds.push_back({dialler.socket.get(), POLLIN, 0});
     for (const Fd& listener : listeners_) fds.push_back({listener.get(), POLLIN, 0});
     fds.push_back({wakeup_.fd(), POLLIN, 0});
-    poll(fds.data(), fds.size(), callers_.empty() ? -1 : 250);
+    poll(fds.data(), fds.size(), diallers_.empty() ? -1 : 250);
     wakeup_.drain();
 
     auto entry = fds.begin();
-    callers_.remove_if([&](Caller& caller) {
-      if ((entry++)->revents && !listen_to(caller)) return true;
-      if (caller.heard == sizeof(Hello)) return settle(caller);
-      return Clock::now() - caller.arrived > timeout_;
+    diallers_.remove_if([&](Dialler& dialler) {
+      if ((entry++)->revents && !read_hello(dialler)) return true;
+      if (dialler.heard == sizeof(Hello)) return answer(dialler);
+      return Clock::now() - dialler.arrived > timeout_;
     });
+    if (!spare_) spare_ = any_descriptor();
     for (const Fd& listener : listeners_) {
-      if ((entry++)->revents) greet(listener);
+      if ((entry++)->revents) accept_from(listener);
     }
   }
 }
 
-void Acceptor::greet(const Fd& listener) {
-  Fd socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  if (!socket) {
-    if (errno == EMFILE || errno == ENFILE) poll(nullptr, 0, 50);  // it stays ready: do not spin
-    return;
+void Acceptor::accept_from(const Fd& listener) {
+  auto accept = [&] {
+    return Fd(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  };
+  Fd socket = accept();
+  const bool exhausted = !socket && is_descriptor_limit(errno);
+  if (exhausted) {
+    spare_ = Fd();
+    socket = accept();
+    if (!socket) poll(nullptr, 0, 50);  // the listener stays ready, so do not spin on it
   }
   const uint64_t challenge = random_word();
-  if (!send_word(socket, challenge)) return;
-  if (callers_.size() == kMostCallers) callers_.pop_front();
-  callers_.push_back({std::move(socket), Fd(), challenge, Clock::now()});
+  if (!socket || !send_word(socket, challenge)) return;
+  if (diallers_.size() == kMostDiallers) diallers_.pop_front();
+  diallers_.push_back({std::move(socket), Fd(), challenge, Clock::now(), {}, 0, exhausted});
 }
 
-// Reads more of the Hello. Returns false for a caller that has hung up or is no member.
-bool Acceptor::listen_to(Caller& caller) {
-  const Buffer rest = buffer_of(caller.hello).subspan(caller.heard);
+// Reads more of the Hello. Returns false for a dialler that has hung up or is no member.
+bool Acceptor::read_hello(Dialler& dialler) {
+  const Buffer rest = buffer_of(dialler.hello).subspan(dialler.heard);
   if (rest.empty()) return false;  // a member says nothing more until it is answered
   iovec part{rest.data(), rest.size()};
   alignas(cmsghdr) char rights[CMSG_SPACE(sizeof(int))];
@@ -87,32 +95,42 @@ bool Acceptor::listen_to(Caller& caller) {
   message.msg_iov = &part;
   message.msg_iovlen = 1;
   message.msg_control = rights;
-  message.msg_controllen = CMSG_LEN(sizeof(int));  // room for exactly one
-  const ssize_t size = recvmsg(caller.socket.get(), &message, MSG_CMSG_CLOEXEC);
+  message.msg_controllen = CMSG_LEN(sizeof(int));  // room for exactly one descriptor
+  const ssize_t size = recvmsg(dialler.socket.get(), &message, MSG_CMSG_CLOEXEC);
   if (size <= 0) return size < 0 && errno == EAGAIN;
   if (const cmsghdr* control = CMSG_FIRSTHDR(&message);
       control && control->cmsg_type == SCM_RIGHTS) {
     int number;
     std::memcpy(&number, CMSG_DATA(control), sizeof number);
-    caller.segment = Fd(number);
+    dialler.segment = Fd(number);
   }
-  caller.heard += size;
-  return !(message.msg_flags & MSG_CTRUNC) && caller.hello.magic == Hello::kMagic;
+  dialler.heard += size;
+  if (message.msg_flags & MSG_CTRUNC) {
+    // The kernel has dropped the segment. Unless that was for the limit, the dialler tries TCP.
+    if (any_descriptor()) return false;
+    dialler.exhausted = true;
+  }
+  return dialler.hello.magic == Hello::kMagic;
 }
 
-// Lets in or drops a caller that has said Hello. Returns false if it has to wait.
-bool Acceptor::settle(Caller& caller) {
+// Answers or drops a dialler whose Hello is complete. Returns false if it has to wait.
+bool Acceptor::answer(Dialler& dialler) {
   std::lock_guard lock(mutex_);
-  if (!identity_) return false;
-  if (!caller.hello.is_for(*identity_, caller.challenge)) return true;
+  const Hello& hello = dialler.hello;
+  if (!receiver_) return false;
+  if (!hello.is_for(identity_, dialler.challenge)) return true;
   try {
-    auto mapping = caller.segment ? map_segment(caller.segment) : nullptr;
-    if (!send_word(caller.socket, caller.hello.answer(identity_->secret))) return true;
-    deliver_(caller.hello.lane, caller.hello.from,
-             mapping ? shared_link(std::move(caller.socket), std::move(mapping), false)
-                     : tcp_link(std::move(caller.socket)));
+    auto mapping = dialler.segment ? map_segment(dialler.segment) : nullptr;
+    const Answer answer =
+        dialler.exhausted ? Answer::exhausted : receiver_->consider(hello.queue, hello.from);
+    // If the answer cannot be sent, the link is broken, and its first use will show that.
+    send_word(dialler.socket, hello.answer(identity_.secret, answer));
+    if (answer != Answer::accepted) return true;
+    receiver_->deliver(hello.queue, hello.from,
+                       mapping ? shared_link(std::move(dialler.socket), std::move(mapping), false)
+                               : tcp_link(std::move(dialler.socket)));
   } catch (const std::system_error&) {
-    // The segment cannot be mapped here. Dropped, the caller comes back over TCP.
+    // The segment cannot be mapped here. The dialler sees the socket close, and tries TCP.
   }
   return true;
 }

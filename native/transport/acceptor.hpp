@@ -1,55 +1,63 @@
-// A thread that answers a member's data ports, lets its peers in and drops everybody else.
+// A thread that listens on a member's data ports. It completes the handshake with the other members
+// of the generation, and drops every other connection.
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <list>
 #include <mutex>
-#include <optional>
 #include <thread>
-#include <vector>
 
 #include "transport/handshake.hpp"
 #include "transport/link.hpp"
 
 namespace gangline {
 
+// Takes the links that peers open. Both methods run on the acceptor's thread.
+class LinkReceiver {
+ public:
+  virtual ~LinkReceiver() = default;
+
+  // Decides whether rank `from` may open a link for `queue`. If so, `deliver` follows.
+  virtual Answer consider(uint64_t queue, int from) = 0;
+  virtual void deliver(uint64_t queue, int from, std::unique_ptr<Link>) = 0;
+};
+
 class Acceptor {
  public:
-  using Deliver = std::function<void(uint64_t lane, int from, std::unique_ptr<Link>)>;
-
-  // The listeners are non-blocking. A caller has `timeout` to say Hello.
+  // The listeners are non-blocking. A new connection must send its Hello within `timeout`.
   Acceptor(std::vector<Fd> listeners, Seconds timeout);
   ~Acceptor();
 
-  // Lets in the members of one generation. `deliver` runs on the acceptor's thread.
-  void admit(const Identity&, Deliver deliver);
+  // Lets in the members of one generation.
+  void admit(const Identity&, std::shared_ptr<LinkReceiver>);
 
-  // Until the next `admit`, callers wait: they may have heard of the generation before we have.
+  // Makes diallers wait until the next `admit`, since they may hear of a generation before we do.
   void expect();
 
  private:
-  struct Caller {
+  struct Dialler {
     Fd socket, segment;
     uint64_t challenge;
     Clock::time_point arrived;
     Hello hello{};
-    size_t heard = 0;
+    size_t heard = 0;        // bytes of the Hello
+    bool exhausted = false;  // there was no descriptor to spare for it
   };
 
   void run();
-  void greet(const Fd& listener);
-  static bool listen_to(Caller&);
-  bool settle(Caller&);
+  void accept_from(const Fd& listener);
+  static bool read_hello(Dialler&);
+  bool answer(Dialler&);
 
   const std::vector<Fd> listeners_;
   const Seconds timeout_;
-  std::list<Caller> callers_;
+  std::list<Dialler> diallers_;
+  Fd spare_;  // given up at the descriptor limit, so that a peer can still be told of that limit
   WakeupFd wakeup_;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;  // guards the next two
-  std::optional<Identity> identity_;
-  Deliver deliver_;
+  Identity identity_{};
+  std::shared_ptr<LinkReceiver> receiver_;
   std::thread thread_;
 };
 

@@ -33,9 +33,9 @@ uint64_t read_word(const Fd& fd, Waiter& waiter, Seconds timeout = Seconds::max(
   return word;
 }
 
-void shake_hands(const Dial& dial, const Fd& fd, const Fd& segment) {
+Answer shake_hands(const Dial& dial, const Fd& fd, const Fd& segment) {
   Hello hello =
-      Hello::make(dial.self, dial.lane, dial.to, read_word(fd, dial.waiter, dial.timeout));
+      Hello::make(dial.self, dial.queue, dial.to, read_word(fd, dial.waiter, dial.timeout));
   dial.challenged();
   iovec part{&hello, sizeof hello};
   alignas(cmsghdr) char rights[CMSG_SPACE(sizeof(int))]{};
@@ -53,32 +53,38 @@ void shake_hands(const Dial& dial, const Fd& fd, const Fd& segment) {
     std::memcpy(CMSG_DATA(control), &number, sizeof number);
   }
   checked(sendmsg(fd.get(), &message, MSG_NOSIGNAL), "handshake");  // a new socket takes it whole
-  if (read_word(fd, dial.waiter) != hello.answer(dial.self.secret)) fail(EACCES, "handshake");
+  const uint64_t word = read_word(fd, dial.waiter);
+  for (Answer answer : {Answer::accepted, Answer::crossed, Answer::closed, Answer::exhausted}) {
+    if (word == hello.answer(dial.self.secret, answer)) return answer;
+  }
+  fail(EACCES, "handshake");
 }
 
-std::unique_ptr<Link> open_shared(const Dial& dial) {
+Dial::Outcome open_shared(const Dial& dial) {
   const Fd segment = make_segment(dial.pipe_capacity);
   auto mapping = map_segment(segment);
   sockaddr_un address{};
   address.sun_family = AF_UNIX;
   const size_t size = dial.peer.socket.copy(address.sun_path + 1, sizeof address.sun_path - 1);
   Fd fd = start_connecting((sockaddr*)&address, offsetof(sockaddr_un, sun_path) + 1 + size);
-  shake_hands(dial, fd, segment);
-  return shared_link(std::move(fd), std::move(mapping), true);
+  const Answer answer = shake_hands(dial, fd, segment);
+  if (answer != Answer::accepted) return {answer, nullptr};
+  return {answer, shared_link(std::move(fd), std::move(mapping), true)};
 }
 
-std::unique_ptr<Link> open_tcp(const Dial& dial) {
+Dial::Outcome open_tcp(const Dial& dial) {
   const std::string port = std::to_string(dial.peer.port);
   addrinfo hints{}, *found;
   hints.ai_socktype = SOCK_STREAM;
   if (int error = getaddrinfo(dial.peer.address.c_str(), port.c_str(), &hints, &found)) {
-    fail(EHOSTUNREACH, dial.peer.address + ": " + gai_strerror(error));
+    fail(error == EAI_SYSTEM ? errno : EHOSTUNREACH,
+         dial.peer.address + ": " + gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   try {
     Fd fd = start_connecting(found->ai_addr, found->ai_addrlen);
-    shake_hands(dial, fd, Fd());
-    return tcp_link(std::move(fd));
+    const Answer answer = shake_hands(dial, fd, Fd());
+    return {answer, answer == Answer::accepted ? tcp_link(std::move(fd)) : nullptr};
   } catch (const std::system_error& error) {
     fail(error.code().value(), "opening a link to " + dial.peer.address + " port " + port);
   }
@@ -86,11 +92,12 @@ std::unique_ptr<Link> open_tcp(const Dial& dial) {
 
 }  // namespace
 
-std::unique_ptr<Link> Dial::open() const {
+Dial::Outcome Dial::open() const {
   try {
     if (pipe_capacity) return open_shared(*this);
   } catch (const std::system_error& error) {
-    if (error.code().value() == ETIMEDOUT) throw;  // the peer is silent, and TCP cannot help
+    // TCP cannot help if the peer is silent, and would only hide a lack of descriptors.
+    if (error.code().value() == ETIMEDOUT || is_descriptor_limit(error.code().value())) throw;
   }
   return open_tcp(*this);
 }

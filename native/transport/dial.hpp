@@ -19,7 +19,7 @@ struct Peer {
 
 struct Dial {
   const Identity& self;
-  uint64_t lane;
+  uint64_t queue;
   int to;
   const Peer& peer;
   size_t pipe_capacity;  // 0 for TCP alone
@@ -27,8 +27,13 @@ struct Dial {
   Seconds timeout;                   // for the peer's challenge
   std::function<void()> challenged;  // from then on, the coordinator can see what is awaited
 
+  struct Outcome {
+    Answer answer;
+    std::unique_ptr<Link> link;  // only if it was accepted
+  };
+
   // Uses shared memory if both sides can map it, or else TCP. Throws std::system_error.
-  std::unique_ptr<Link> open() const;
+  Outcome open() const;
 };
 
 }  // namespace gangline

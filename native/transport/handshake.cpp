@@ -38,14 +38,14 @@ uint64_t random_word() {
 namespace {
 
 uint64_t proof_of(const Hello& hello, const Secret& secret, uint64_t challenge) {
-  return keyed_hash(secret, std::array{challenge, hello.generation, hello.lane,
+  return keyed_hash(secret, std::array{challenge, hello.generation, hello.queue,
                                        uint64_t(hello.from), uint64_t(hello.to), hello.nonce});
 }
 
 }  // namespace
 
-Hello Hello::make(const Identity& self, uint64_t lane, int to, uint64_t challenge) {
-  Hello hello{kMagic, self.generation, lane, self.rank, to, random_word(), 0};
+Hello Hello::make(const Identity& self, uint64_t queue, int to, uint64_t challenge) {
+  Hello hello{kMagic, self.generation, queue, self.rank, to, random_word(), 0};
   hello.proof = proof_of(hello, self.secret, challenge);
   return hello;
 }
@@ -55,8 +55,8 @@ bool Hello::is_for(const Identity& self, uint64_t challenge) const {
          proof == proof_of(*this, self.secret, challenge);
 }
 
-uint64_t Hello::answer(const Secret& secret) const {
-  return keyed_hash(secret, std::array{proof, nonce});
+uint64_t Hello::answer(const Secret& secret, Answer answer) const {
+  return keyed_hash(secret, std::array{proof, nonce, uint64_t(answer)});
 }
 
 }  // namespace gangline

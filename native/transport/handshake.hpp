@@ -2,7 +2,7 @@
 //
 //   acceptor -> dialler   a random challenge
 //   dialler -> acceptor   Hello; on a Unix socket, a shared segment comes with it
-//   acceptor -> dialler   its own proof
+//   acceptor -> dialler   its Answer, hashed with the secret as its own proof
 #pragma once
 
 #include <array>
@@ -20,17 +20,24 @@ struct Identity {
   int rank;
 };
 
+enum class Answer : uint8_t {
+  accepted,
+  crossed,    // the two members have another link for this queue, or the acceptor is opening one
+  closed,     // the acceptor has closed the subgroup
+  exhausted,  // the acceptor has no file descriptor to spare
+};
+
 struct Hello {
-  static constexpr std::array<char, 8> kMagic{'g', 'a', 'n', 'g', 'l', 'i', 'n', 1};
+  static constexpr std::array<char, 8> kMagic{'g', 'a', 'n', 'g', 'l', 'i', 'n', 2};
 
   std::array<char, 8> magic = kMagic;  // ends with the version of the data protocol
-  uint64_t generation, lane;
+  uint64_t generation, queue;          // the ids of what the link is for
   int32_t from, to;
   uint64_t nonce, proof;
 
-  static Hello make(const Identity& self, uint64_t lane, int to, uint64_t challenge);
+  static Hello make(const Identity& self, uint64_t queue, int to, uint64_t challenge);
   bool is_for(const Identity& self, uint64_t challenge) const;
-  uint64_t answer(const Secret&) const;
+  uint64_t answer(const Secret&, Answer) const;
 };
 static_assert(sizeof(Hello) == 48);
 

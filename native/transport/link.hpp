@@ -11,7 +11,11 @@
 namespace gangline {
 
 // What a blocked call waits for on a link, as bits.
-enum Wants : uint8_t { kBytes = 1, kRoom = 2 };
+enum Wants : uint8_t {
+  kBytes = 1,     // bytes from the peer
+  kRoom = 2,      // room to send
+  kAnyBytes = 4,  // bytes from this peer or from any other; only the coordinator needs to know
+};
 
 // Methods throw std::system_error when the link is broken.
 class Link {
@@ -34,15 +38,16 @@ class Link {
 
 std::unique_ptr<Link> tcp_link(Fd socket);
 
-// A file of two pipes, each of `capacity` bytes (a multiple of 64 KiB), with all its memory already
-// claimed, so that touching it can never raise SIGBUS. It has no name, and dies with its users.
+// Makes the shared memory for a link: two pipes, each of `capacity` bytes (a multiple of 64 KiB).
+// All of it is allocated at once, so that touching it can never raise SIGBUS. The file has no name,
+// so the kernel frees it with its last user.
 Fd make_segment(size_t capacity);
 
 class Mapping;
 std::shared_ptr<Mapping> map_segment(const Fd& segment);
 
-// `socket` is the Unix socket that carried the segment. It wakes a sleeping peer and shows its
-// death.
+// `socket` is the Unix socket that carried the segment. A byte on it wakes a sleeping peer, and its
+// closing shows that the peer has gone.
 std::unique_ptr<Link> shared_link(Fd socket, std::shared_ptr<Mapping>, bool dialled);
 
 }  // namespace gangline

@@ -1,3 +1,4 @@
+// A link over one non-blocking TCP connection.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -57,13 +58,13 @@ class TcpLink final : public Link {
   }
 
   Bytes peek(size_t most) override {
-    const Buffer window = window_.get(kPeekSize).first(std::min(most, kPeekSize));
+    const Buffer window = Buffer(window_.get(), std::min(most, kPeekSize));
     if (held_ < window.size()) held_ += receive({}, window.subspan(held_));
     return window.first(held_);
   }
 
   void consume(size_t size) override {
-    std::byte* window = window_.get(kPeekSize).data();
+    std::byte* window = window_.get();
     held_ -= size;
     std::memmove(window, window + size, held_);  // less than one element
   }
@@ -87,7 +88,8 @@ class TcpLink final : public Link {
   };
 
   Fd socket_;
-  Scratch window_;
+  const std::unique_ptr<std::byte[]> window_ =
+      std::make_unique_for_overwrite<std::byte[]>(kPeekSize);
   size_t held_ = 0;
 };
 

@@ -90,22 +90,22 @@ def test_a_call_keeps_its_array_alive_and_then_lets_go(gang):
     first.result(), second.result()
 
 
-def test_a_callback_that_waits_behind_its_own_thread_times_out(gang):
+def test_a_callback_that_makes_a_call_holds_up_no_queued_call(gang):
     def member(group):
         if group.rank == 1:
             hear()
-            group.all_reduce(np.ones(1))
-            group.all_reduce(np.ones(1))
-        first = group.all_reduce_async(np.ones(1), timeout=60)
-        second = group.all_reduce_async(np.ones(1), timeout=60)
-        first.add_done_callback(lambda _: group.barrier(timeout=0.2))
+            return [group.all_reduce(np.array(n)).item() for n in (1, 2, 3)]
+        third = np.array(3)
+        first = group.all_reduce_async(np.array(1))
+        second = group.all_reduce_async(np.array(2))
+        first.add_done_callback(lambda _: group.all_reduce(third))
         tell()
-        second.result()
+        return [first.result().item(), second.result().item(), third.item()]
 
-    stuck, other = gang.start(2, member)
-    stuck.hear()
+    caller, other = gang.start(2, member)
+    caller.hear()
     other.tell()
-    assert stuck.outcome().reason == other.outcome().reason == "timeout"
+    assert caller.result() == other.result() == [2, 4, 6]
 
 
 def test_every_call_can_be_awaited_and_runs_in_the_order_started(gang):

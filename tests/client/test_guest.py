@@ -57,7 +57,8 @@ def test_a_member_leaves_nothing_behind(gang, tmp_path):
         gc.disable()  # so that only close() can free things
         before = footprint()
         with gangline.join(address, group=name, size=2) as group:
-            group.split(0).all_reduce_async(np.ones(1 << 18)).result()
+            part = group.split(0)
+            part.all_reduce_async(np.ones(1 << 18)).result()
             assert segments()
             group.barrier()
             group.abort()

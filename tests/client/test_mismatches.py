@@ -107,7 +107,7 @@ def test_an_argument_refused_on_every_member_leaves_the_group_usable(gang):
         (TypeError, "sum.*bool", lambda g: g.all_reduce(np.ones(3, bool))),
         (TypeError, "xor.*float64", lambda g: g.all_reduce(x, "xor")),
         (TypeError, "dtype object", lambda g: g.all_reduce(np.array([None]))),
-        (TypeError, "not float", lambda g: g.all_reduce(1.5)),
+        (TypeError, "not float", lambda g: g.all_gather(1.5)),
         (TypeError, "mask", lambda g: g.all_reduce(np.ma.ones(3))),
         (ValueError, "read-only", lambda g: g.all_reduce(read_only())),
         (ValueError, "read-only", lambda g: g.all_reduce(b"bytes")),

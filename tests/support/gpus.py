@@ -8,8 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gangline.cuda._pipeline import GpuSpace
-
 
 class RealGpu:
     def __init__(self):
@@ -99,7 +97,7 @@ class LateGpu:
         self.pinned_bytes = 0
         self.log = []
         sys.modules["gangline.cuda._cupy"] = SimpleNamespace(
-            view_on_gpu=lambda arrays: (GpuSpace(self), list(arrays))
+            view_on_gpu=lambda arrays: (self, list(arrays))
         )
 
     def put(self, values):
@@ -122,7 +120,12 @@ class LateGpu:
     def upload_mark(self):
         return self.up.mark()
 
-    def activate(self, lane):
+    device = 0
+
+    def new_streams(self):
+        return ()
+
+    def activate(self, streams):
         return nullcontext()
 
     def pinned(self, size):

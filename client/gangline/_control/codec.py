@@ -17,6 +17,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gangline._libraries import dtype_named
+
 
 class _Kind(IntEnum):
     """The codes of the extension types. The payload of each is another encoded value."""
@@ -139,17 +141,8 @@ def _restore(other: Hook | None, code: int, data: memoryview) -> Any:
             return int(content, 16)
         case _Kind.ARRAY | _Kind.SCALAR:
             name, shape, raw = content
-            array = np.frombuffer(raw, _dtype(name)).reshape(shape).copy()
+            array = np.frombuffer(raw, dtype_named(name)).reshape(shape).copy()
             return array if code == _Kind.ARRAY else array[()]
         case _Kind.OTHER if other is not None:
             return other(content)
     raise ValueError(f"unknown kind of value: {code}")
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
-        return np.dtype(name)
-    import ml_dtypes  # slow to load, and most programs never need it
-
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16

@@ -30,7 +30,7 @@ class Connection:
     """The control connection, with the native threads that were started for it."""
 
     control: aiohttp.ClientWebSocketResponse
-    member: _native.Member
+    endpoint: _native.Endpoint
     contact: messages.Contact  # how peers reach this member's data port
     coordinator: str  # the coordinator's IP address
 
@@ -86,7 +86,7 @@ async def connect(settings: Settings) -> AsyncIterator[Connection]:
                 raise JoinError(getattr(welcome, "message", f"{authority} did not welcome us"))
             headers |= {"Host": authority, messages.HEARTBEAT_HEADER: welcome.key}
             connection = await _start_threads(settings, control, headers, welcome.public)
-        stack.callback(connection.member.close)
+        stack.callback(connection.endpoint.close)
         yield connection
 
 
@@ -129,14 +129,14 @@ async def _start_threads(
             settings, control_socket.getsockname()[0], public, stack
         )
         coordinator = control_socket.getpeername()[0]
-        member = _native.Member(
+        endpoint = _native.Endpoint(
             [listener.fileno() for listener in listeners],
             heartbeat.fileno(),
             control_socket.fileno(),
             settings.liveness,
             coordinator_timeout(settings),
         )
-        return Connection(control, member, contact, coordinator)
+        return Connection(control, endpoint, contact, coordinator)
 
 
 async def _upgrade(

@@ -9,7 +9,7 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gangline import _native
 from gangline._control import network
@@ -20,11 +20,13 @@ from gangline_coord.protocol.messages import Ended, Report
 
 T = TypeVar("T")
 
-_GLANCES = 20  # a wait for the verdict is split, so that a pause of this process counts for little
+# The wait for the verdict is cut into this many parts. If the process is stopped and continued,
+# only one part runs out, so the pause is not taken for the coordinator's silence.
+_WAIT_PARTS = 20
 
 
 class _Once(Generic[T]):
-    """A value that can be waited for. The first `set` wins."""
+    """A value that can be waited for. The first `set` wins, and is safe in a signal handler."""
 
     def __init__(self) -> None:
         self._offers: list[T] = []
@@ -68,13 +70,13 @@ class Membership:
         self._send = send
         self._coordinator = coordinator
         self._pid = os.getpid()
-        self._meetings: dict[Hashable, _Once[Any]] = {}  # by lane and call; None answers a failure
+        self._arrivals: dict[Hashable, _Once[Any]] = {}  # by communicator and call
         self._fetches: dict[Hashable, _Once[Any]] = {}  # these are answered after the verdict too
         self._report: Report | None = None
         self._verdict: _Once[Ended] = _Once()
         self._tasks: list[messages.Task] | None = None
         self._cleanups: list[Callable[[], None]] = []
-        self._cut_off = self._released = False
+        self._cut_off = self._released = self._peers_requested = False
         if formed.contacts is not None:
             self._place(formed.contacts)
 
@@ -83,31 +85,33 @@ class Membership:
         if os.getpid() != self._pid:
             raise RuntimeError("a forked child cannot use its parent's group")
 
-    # Questions for the coordinator.
+    # Requests to the coordinator. Each is answered with None if the generation ends first.
 
     def arrive(self, **fields: Any) -> messages.Release:
         message = messages.Arrive(self._id, **fields)
-        answer = self._meetings[message.lane, message.call] = _Once[Any]()
+        answer = self._arrivals[message.lane, message.call] = _Once[Any]()
         release: messages.Release = self._ask(message, answer, too_late=self._verdict.is_set())
         return release
 
     def tasks(self) -> list[messages.Task]:
         if self._tasks is None:
-            self._tasks = self._fetch("roster").tasks
+            self.check_process()
+            answer = self._fetches.setdefault("roster", _Once())
+            request = messages.Fetch(self._id, "roster")
+            self._tasks = self._ask(request, answer, too_late=self._cut_off).tasks
         return self._tasks
 
-    def connect(self) -> None:
-        """Makes sure that the engine knows its peers, which a large group must fetch."""
-        if not self.engine.connected:
-            self._place(self._fetch("contacts").contacts)
+    def request_peers(self) -> None:
+        """Asks for the members' addresses, which a large group is not given when it forms.
+
+        The engine's calls wait until `receive` has passed the answer on.
+        """
+        if not self._peers_requested:
+            self._send(messages.Fetch(self._id, "contacts"))
+            self._peers_requested = True
 
     def _place(self, contacts: Sequence[messages.Contact]) -> None:
         self.engine.connect(*network.place_peers(contacts, self.formed.rank, self._coordinator))
-
-    def _fetch(self, what: Literal["roster", "contacts"]) -> Any:
-        self.check_process()
-        answer = self._fetches.setdefault(what, _Once())
-        return self._ask(messages.Fetch(self._id, what), answer, too_late=self._cut_off)
 
     def _ask(self, message: messages.FromMember, answer: _Once[Any], *, too_late: bool) -> Any:
         if not too_late:
@@ -121,41 +125,43 @@ class Membership:
             return
         match message:
             case messages.Release():
-                _answer(self._meetings, (message.lane, message.call), message)
+                _answer(self._arrivals, (message.lane, message.call), message)
             case messages.Roster():
                 _answer(self._fetches, "roster", message)
             case messages.Contacts():
-                _answer(self._fetches, "contacts", message)
+                self._place(message.contacts)
             case Ended():
                 self._end(message)
 
     # The end of the generation.
 
     def abort(self, message: str) -> None:
-        self._tell(Report(self._id, "aborted", _clip(f"aborted the group: {message}")))
+        self._report_failure(Report(self._id, "aborted", _clip(f"aborted the group: {message}")))
 
     def raised(self, error: BaseException) -> None:
         if not self._verdict.is_set():
             summary = _summarize(error)
             detail = "".join(traceback.format_exception(error))
-            self._tell(Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail)))
+            self._report_failure(
+                Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail))
+            )
 
-    def explain(
-        self, error: BaseException, lane: _native.Communicator, members: list[int] | None
-    ) -> BaseException:
-        """Ends the generation for a call that `error` stopped, and returns what to raise."""
+    def explain(self, members: list[int] | None, error: BaseException) -> BaseException:
+        """Ends the generation because `error` stopped a call, and returns what the call raises.
+
+        `members` are the ranks of the call's subgroup, or None for the whole group.
+        """
         if not isinstance(error, _native.Fault):
             self.raised(error)
             return error
-        kind, message, peer = error.args
-        if kind != "ended":
-            call, description = lane.last_call()
-            if kind == "timeout":
-                message = f"{message} in {description}"
-            self._tell(Report(self._id, kind, message, "", peer, lane.id, call, members))
+        reason, message, peer, queue, call, awaited = error.args
+        if reason != "ended":
+            self._report_failure(
+                Report(self._id, reason, message, "", peer, queue, call, members, awaited)
+            )
         return self.error()
 
-    def _tell(self, report: Report) -> None:
+    def _report_failure(self, report: Report) -> None:
         if os.getpid() != self._pid:
             return
         if self._report is None and not self._verdict.is_set():
@@ -164,9 +170,10 @@ class Membership:
         self.engine.end()
 
     def error(self) -> GroupAborted:
-        """Waits a short while for the verdict. Without one, goes by what this member saw."""
+        """Returns the coordinator's verdict as an exception. If none comes within a short wait,
+        the exception says what this member saw."""
         longest = max(1, 4 * self.formed.beat) + self.settings.liveness
-        if not any(self._verdict.wait(longest / _GLANCES) for _ in range(_GLANCES)):
+        if not any(self._verdict.wait(longest / _WAIT_PARTS) for _ in range(_WAIT_PARTS)):
             self.cut_off("coordinator", f"the coordinator gave no verdict in {longest:g} s")
         ended = self._verdict.get()
         return aborted(
@@ -180,7 +187,12 @@ class Membership:
     def leave(self) -> messages.Leave:
         """Ends this member's calls, and returns what tells the coordinator how far it got."""
         self.cut_off("left", f"rank {self.formed.rank} has closed its group")
-        return messages.Leave(self._id, self.engine.finished())
+        finished, counts = self.engine.progress()
+        flows = {
+            mailbox: [messages.Flow(*link, wants=0) for link in links]
+            for mailbox, links in counts.items()
+        }
+        return messages.Leave(self._id, finished, flows)
 
     def cut_off(self, reason: messages.Reason, message: str) -> None:
         """Ends the generation here, since no more will be heard from the coordinator."""
@@ -202,11 +214,11 @@ class Membership:
     def _end(self, ended: Ended) -> None:
         self._verdict.set(ended)
         self.engine.end()
-        for key in self._meetings.copy():
-            _answer(self._meetings, key, None)
+        for key in self._arrivals.copy():
+            _answer(self._arrivals, key, None)
 
     def on_close(self, cleanup: Callable[[], None]) -> None:
-        """`release` calls `cleanup`, perhaps more than once. If that is past, this does."""
+        """Has `release` call `cleanup`, perhaps more than once. After `release`, calls it now."""
         self._cleanups.append(cleanup)
         if self._released:
             cleanup()

@@ -104,7 +104,7 @@ class Remote(Session):
             if not self._connection_task or self._connection_task.done():
                 self._connection_task = self._loop.create_task(self._stay_connected())
         elif request.sent_on is not connection:
-            connection.member.forget()
+            connection.endpoint.forget()
             self._outbox.put_nowait(self._join_message(request, connection.contact))
             request.sent_on = connection
 
@@ -186,7 +186,7 @@ class Remote(Session):
             self._joining.deadline = time.monotonic() + self.settings.join_timeout
 
     def _describe_loss(self, connection: Connection) -> str:
-        if connection.member.unanswered:
+        if connection.endpoint.unanswered:
             how = f"has not answered for {coordinator_timeout(self.settings):g} s"
         else:
             how = "has closed the connection"
@@ -219,7 +219,7 @@ class Remote(Session):
     def _begin_generation(
         self, connection: Connection, formed: messages.Formed, request: _PendingJoin
     ) -> None:
-        engine = connection.member.begin(
+        engine = connection.endpoint.begin(
             formed.generation_id,
             formed.secret,
             formed.rank,

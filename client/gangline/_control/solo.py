@@ -1,4 +1,4 @@
-"""A group of one, which needs no coordinator since it answers its own questions."""
+"""A group of one. It needs no coordinator, since it can answer its own requests."""
 
 from concurrent.futures import Future
 
@@ -35,7 +35,7 @@ class Solo(Session):
                 case messages.Report():
                     membership.cut_off("aborted", "")  # the report itself is the verdict
 
-        engine = _native.Generation.alone()
+        engine = _native.Generation.alone(self.settings.call_timeout)
         membership = self.membership = Membership(self.settings, formed, engine, answer, "")
         joined.set_result(membership)
 

@@ -1,85 +1,96 @@
-"""Takes in the caller's arrays, of whatever library, without copying them."""
+"""Array intake: turns arguments that the engine cannot read into numpy arrays that it can.
 
-import sys
-from collections.abc import Sequence
+The engine reads numpy arrays, CPU tensors and flat lists of them by itself, and asks `convert` for
+anything else. Arrays are viewed where they lie and never copied. Numbers and JAX arrays cannot be
+changed, so a call that works in place gets a copy of each, from which `values` makes the result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from gangline._ops.dtypes import bfloat16, name_of
-from gangline._ops.memory import HOST, Array, Space
+from gangline import _native
+from gangline._control.membership import Membership
+from gangline._libraries import Array, bits_of_tensor, is_jax, is_tensor
+from gangline._ops import values
+from gangline._ops.containers import Flattened
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
 
-def as_list(x: object) -> Sequence[Any]:
-    return x if isinstance(x, list | tuple) else [x]
+@dataclass(slots=True)
+class Converted:
+    """The arguments of one call, as the engine takes them."""
+
+    inputs: list[Array]
+    outputs: list[Array]
+    structure: int  # a digest of the containers, which must be the same on all members
+    tensors: bool  # whether new arrays should come back as tensors
+    device: Any  # a `GpuCall`, or None. With one, the engine never reads the arrays' memory
+    result: Callable[[], Any]  # gives the return value of a call that has worked in place
 
 
-def view_all(objects: Sequence[Any]) -> tuple[Space, list[Array]]:
-    """Returns where the arrays live, and a numpy or cupy view of each."""
+def convert(
+    membership: Membership, x: Any, out: Any, containers: bool, op: str, reduces: bool
+) -> Converted:
+    """`containers` says whether this kind of call takes numbers and nested containers.
+
+    Whatever this raises counts as a bad argument, and leaves the generation alive.
+    """
+    given = Flattened(x, nested=containers)
+    wanted = Flattened([] if out is None else out, nested=containers)
+    if containers and out is not None and wanted.structure != given.structure:
+        raise ValueError("out must have the same keys and nesting as the input")
+
+    copies = {
+        index: values.copy_of(leaf, op if reduces else None, checked=out is None)
+        for index, leaf in enumerate(given.leaves)
+        if containers and (values.is_number(leaf) or (out is None and is_jax(leaf)))
+    }
+    originals = [*given.leaves, *wanted.leaves]
+    gpu, views = _view_all([item for index, item in enumerate(originals) if index not in copies])
+    in_order = iter(views)
+    arrays = [copies[i].array if i in copies else next(in_order) for i in range(len(originals))]
+    for array in arrays:
+        _check_dtype(array.dtype)
+    # Estimates exist only in a call without `out`, so they can go last and count as inputs.
+    estimates = [copy.estimate for copy in copies.values() if copy.estimate is not None]
+    arrays += estimates
+
+    device = None
+    if gpu:
+        from gangline.cuda._pipeline import GpuCall
+
+        device = GpuCall(gpu, arrays, membership)
+        arrays = device.footprints()
+
+    def result() -> Any:
+        return given.rebuild({index: copy.value() for index, copy in copies.items()})
+
+    count = len(given.leaves) + len(estimates)
+    tensors = bool(originals) and is_tensor(originals[0])
+    return Converted(arrays[:count], arrays[count:], given.structure, tensors, device, result)
+
+
+def _view_all(objects: Sequence[Any]) -> tuple[Any, list[Array]]:
+    """Returns the GPU that holds the arrays, or None, and a numpy or cupy view of each."""
     on_gpu = [_is_on_gpu(item) for item in objects]
     if not any(on_gpu):
-        space, arrays = HOST, [_host_view(item) for item in objects]
-    elif all(on_gpu):
-        from gangline.cuda._cupy import view_on_gpu
-
-        space, arrays = view_on_gpu(objects)
-    else:
+        return None, [_host_view(item) for item in objects]
+    if not all(on_gpu):
         raise ValueError("the arrays of one call must be all in host memory or all on one GPU")
-    for array in arrays:
-        name_of(array.dtype)
-    return space, arrays
+    from gangline.cuda._cupy import view_on_gpu
+
+    return view_on_gpu(objects)
 
 
-def is_tensor(item: object) -> bool:
-    return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def like(original: object, array: Array) -> Any:
-    """Returns `array` as a torch tensor if `original` is one."""
-    if not is_tensor(original):
-        return array
-    torch = sys.modules["torch"]
-    if name_of(array.dtype) == "bfloat16":
-        return torch.from_dlpack(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_dlpack(array)
-
-
-def bits_of_tensor(tensor: Any) -> tuple[Any, np.dtype[Any] | None]:
-    """Returns a tensor that DLPack can carry, and the dtype to view it as, if that differs."""
-    torch = sys.modules["torch"]
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
-        raise TypeError("sparse tensors and lazy views are not supported; resolve them first")
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16), bfloat16()
-    return tensor.detach(), None
-
-
-def check_writable(space: Space, targets: Sequence[Array], sources: Sequence[Array] = ()) -> None:
-    """Refuses targets that are read-only, or that share memory with each other or with a source."""
-    marks = [(space.footprint(array), True) for array in targets]
-    if not all(mark.flags.writeable for mark, _ in marks):
-        raise ValueError("cannot write the result into a read-only array; pass a copy, or use out=")
-    marks += [(space.footprint(array), False) for array in sources]
-    if len(marks) < 2:
-        return
-    earlier: list[tuple[int, np.ndarray[Any, Any], bool]] = []
-    spans = [(byte_bounds(mark), mark, written) for mark, written in marks]
-    for (low, high), mark, written in sorted(spans, key=lambda span: span[0]):
-        earlier = [entry for entry in earlier if entry[0] > low]
-        if any((written or was) and np.shares_memory(mark, other) for _, other, was in earlier):
-            raise ValueError(
-                "an array that this call writes shares memory with another of its arrays"
-            )
-        earlier.append((high, mark, written))
-
-
-def same_memory(space: Space, a: Array, b: Array) -> bool:
-    return (
-        a is b or space.footprint(a).__array_interface__ == space.footprint(b).__array_interface__
-    )
+def _check_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.name not in _native.DTYPES:
+        raise TypeError(
+            f"arrays of dtype {dtype} are not supported; use one of {', '.join(_native.DTYPES)}"
+        )
 
 
 def _is_on_gpu(item: Any) -> bool:
@@ -87,27 +98,31 @@ def _is_on_gpu(item: Any) -> bool:
         return False
     if is_tensor(item):
         return bool(item.is_cuda)
+    if is_jax(item):
+        return any(device.platform == "gpu" for device in item.devices())
     if hasattr(item, "__dlpack_device__"):
         return item.__dlpack_device__()[0] in _DLPACK_CUDA
     return hasattr(item, "__cuda_array_interface__")
 
 
 def _host_view(item: Any) -> np.ndarray[Any, Any]:
-    if type(item) is np.ndarray:
-        return item
     if isinstance(item, np.ma.MaskedArray):
         raise TypeError("a masked array's mask would be ignored; pass its .filled() or .data")
-    if isinstance(item, np.ndarray):
+    if isinstance(item, np.ndarray) or is_jax(item):
         return np.asarray(item)
-    if is_tensor(item):
-        tensor, dtype = bits_of_tensor(item)
-        array: np.ndarray[Any, Any] = tensor.numpy()
-        return array if dtype is None else array.view(dtype)
-    if hasattr(item, "__dlpack__"):
-        return np.from_dlpack(item)
+    try:
+        if is_tensor(item):
+            tensor, dtype = bits_of_tensor(item)
+            array: np.ndarray[Any, Any] = tensor.numpy()
+            return array if dtype is None else array.view(dtype)
+        if hasattr(item, "__dlpack__"):
+            return np.from_dlpack(item)
+    except (RuntimeError, BufferError) as error:
+        raise TypeError(f"cannot use this {type(item).__name__} as an array: {error}") from error
     try:
         return np.asarray(memoryview(item))
     except TypeError:
         raise TypeError(
-            f"expected an array, not {type(item).__name__}; wrap plain numbers in numpy.array()"
+            f"expected an array, not {type(item).__name__}; only all_reduce, reduce and broadcast "
+            "also take numbers, and dicts, lists and tuples of numbers and arrays"
         ) from None

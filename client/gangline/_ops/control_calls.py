@@ -1,14 +1,24 @@
-"""The plan of each call that goes through the coordinator."""
+"""The calls that go through the coordinator: barrier, exchange and split.
+
+They take their turn in the engine's queue of collectives, so that all of a communicator's calls
+have one order. Each function here checks its arguments and returns the call's *body*, which the
+engine runs when that turn comes, with the call's number and timeout.
+"""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 from gangline._control import codec
-from gangline._ops.communicator import Call, Communicator
+from gangline._ops.communicator import Communicator
 from gangline_coord.protocol import limits
 
+T = TypeVar("T")
+Body: TypeAlias = Callable[[int, float], T]
+Subgroup: TypeAlias = tuple[Communicator, list[str]]  # with the host of each of its members
 
-def barrier(lane: Communicator, name: str | None, final: bool = False) -> Call[None]:
+
+def barrier(communicator: Communicator, name: str | None, final: bool = False) -> Body[None]:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a barrier's name must be a string, not {name!r}; timeout= is a keyword")
     signature = "barrier()" if name is None else f"barrier({name!r})"
@@ -16,58 +26,57 @@ def barrier(lane: Communicator, name: str | None, final: bool = False) -> Call[N
         raise ValueError(f"a barrier's name may have {limits.MAX_NAME} characters at most")
 
     def body(number: int, timeout: float) -> None:
-        _meet(lane, number, timeout, signature, final=final)
-        lane.barriers += 1
+        _arrive(communicator, number, timeout, signature, final=final)
+        communicator.barriers += 1
 
-    return Call(body)
+    return body
 
 
-def exchange(lane: Communicator, value: object) -> Call[list[Any]]:
+def exchange(communicator: Communicator, value: object) -> Body[list[Any]]:
     encoded = codec.encode(value)
     if len(encoded) > limits.MAX_VALUE:
         raise ValueError(
             f"this value takes {len(encoded)} bytes, and exchange carries {limits.MAX_VALUE} at "
             "most; use all_gather for large arrays"
         )
-    return Call(lambda number, timeout: _meet(lane, number, timeout, "exchange()", encoded))
+    return lambda number, timeout: _arrive(communicator, number, timeout, "exchange()", encoded)
 
 
-def split(
-    lane: Communicator, color: int | None, key: int
-) -> Call[tuple[Communicator, list[str]] | None]:
-    """The result is the subgroup's lane, and the host of each of its members."""
+def split(communicator: Communicator, color: int | None, key: int) -> Body[Subgroup | None]:
     try:
         color, key = None if color is None else operator.index(color), operator.index(key)
     except TypeError:
         raise TypeError(f"color and key must be integers, not {color!r} and {key!r}") from None
-    encoded = codec.encode([color, key, lane.membership.settings.host])
+    encoded = codec.encode([color, key, communicator.membership.settings.host])
 
-    def body(number: int, timeout: float) -> tuple[Communicator, list[str]] | None:
-        colors, keys, hosts = zip(*_meet(lane, number, timeout, "split()", encoded), strict=True)
+    def body(number: int, timeout: float) -> Subgroup | None:
+        answers = _arrive(communicator, number, timeout, "split()", encoded)
         if color is None:
             return None
-        seats = sorted((s for s in range(lane.size) if colors[s] == color), key=keys.__getitem__)
-        return lane.child(("split", number, color), seats), [hosts[seat] for seat in seats]
+        colors, keys, hosts = zip(*answers, strict=True)
+        ranks = sorted((r for r, each in enumerate(colors) if each == color), key=keys.__getitem__)
+        return communicator.child(("split", number, color), ranks), [hosts[r] for r in ranks]
 
-    return Call(body)
+    return body
 
 
-def _meet(
-    lane: Communicator,
+def _arrive(
+    communicator: Communicator,
     number: int,
     timeout: float,
     signature: str,
     value: bytes | None = None,
     final: bool = False,
 ) -> list[Any]:
-    release = lane.membership.arrive(
-        lane=lane.engine.id,
+    """Waits until the coordinator has heard from every member, and returns their values."""
+    release = communicator.membership.arrive(
+        lane=communicator.id,
         call=number,
         signature=signature,
         timeout=timeout,
         value=value,
-        members=lane.named_members,
+        members=communicator.subgroup,
         final=final,
     )
-    lane.spares = release.spares
+    communicator.spares = release.spares
     return [] if value is None else [codec.decode(each) for each in release.values or []]

@@ -1,5 +1,6 @@
 """What the blocking and the asyncio `Group` have in common: everything that does not wait."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -8,8 +9,23 @@ from gangline._control import codec
 from gangline._control.errors import JoinError
 from gangline._control.membership import Membership
 from gangline._control.session import Session
-from gangline._ops import collectives
+from gangline._native import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    GATHER,
+    RECV,
+    RECV_ANY,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+    SENDRECV,
+    SYNC,
+)
 from gangline._ops.communicator import Communicator
+from gangline_coord.protocol.access import format_address
 from gangline_coord.protocol.messages import WORLD
 
 T = TypeVar("T")
@@ -30,36 +46,39 @@ class TaskInfo:
 
 class GroupBase:
     def __init__(
-        self, session: Session, lane: Communicator, local_rank: int, local_size: int
+        self, session: Session, communicator: Communicator, local_rank: int, local_size: int
     ) -> None:
         """Not for users: call `join`."""
         self._session = session
-        self._lane = lane
-        self._membership = lane.membership
+        self._communicator = communicator
+        self._membership = communicator.membership
         self._local = (local_rank, local_size)
-        self._reduce_plainly = lane.engine.reduce_plainly
+        self._run = communicator.engine.run
+        self._submit = communicator.submit
 
     @classmethod
     def _whole(cls, session: Session, membership: Membership) -> Self:
         session.release_previous()
         formed = membership.formed
-        lane = Communicator(membership, WORLD, range(formed.size))
-        return cls(session, lane, formed.local_rank, formed.local_size)
+        communicator = Communicator.world(membership)
+        return cls(session, communicator, formed.local_rank, formed.local_size)
 
-    def _part(self, found: tuple[Communicator, list[str]] | None) -> Self | None:
+    def _subgroup(self, found: tuple[Communicator, list[str]] | None) -> Self | None:
         if found is None:
             return None
-        lane, hosts = found
-        here = hosts[lane.seat]
-        return type(self)(self._session, lane, hosts[: lane.seat].count(here), hosts.count(here))
+        communicator, hosts = found
+        here = hosts[communicator.rank]
+        return type(self)(
+            self._session, communicator, hosts[: communicator.rank].count(here), hosts.count(here)
+        )
 
     @property
     def rank(self) -> int:
-        return self._lane.seat
+        return self._communicator.rank
 
     @property
     def size(self) -> int:
-        return self._lane.size
+        return self._communicator.size
 
     @property
     def local_rank(self) -> int:
@@ -77,7 +96,7 @@ class GroupBase:
     @property
     def epoch(self) -> int:
         """How many barriers this group has passed."""
-        return self._lane.barriers
+        return self._communicator.barriers
 
     @property
     def devices(self) -> dict[str, list[str]]:
@@ -87,11 +106,14 @@ class GroupBase:
     @property
     def spares(self) -> int:
         """How many members waited for a place at the last barrier, exchange or split."""
-        return self._lane.spares
+        return self._communicator.spares
 
     def abort(self, message: str = "no reason given") -> None:
         """Ends the generation. Every member's current or next call raises `GroupAborted`."""
         self._membership.abort(str(message))
+
+    # Each of these starts the call of the same name in the background, and returns its future. The
+    # program must leave the call's arrays alone until that future is done.
 
     def all_reduce_async(
         self,
@@ -102,11 +124,66 @@ class GroupBase:
         compress: str | None = None,
         timeout: float | None = None,
     ) -> Future[T]:
-        """Starts `all_reduce` in the background. Leave the arrays alone until it is done."""
-        plain = out is None and compress is None and timeout is None
-        return (plain and self._lane.post_plainly(x, op)) or self._lane.submit(
-            timeout, collectives.all_reduce, x, op, out, compress
-        )
+        return self._submit(ALL_REDUCE, x, out, timeout, op, 0, compress)
+
+    def reduce_async(
+        self, x: T, op: str = "sum", root: int = 0, *, out: Any = None, timeout: float | None = None
+    ) -> Future[T | None]:
+        return self._submit(REDUCE, x, out, timeout, op, root)
+
+    def broadcast_async(self, x: T, root: int = 0, *, timeout: float | None = None) -> Future[T]:
+        return self._submit(BROADCAST, x, None, timeout, "sum", root)
+
+    def all_gather_async(
+        self, x: Any, *, out: Any = None, timeout: float | None = None
+    ) -> Future[Any]:
+        return self._submit(ALL_GATHER, x, out, timeout)
+
+    def gather_async(
+        self, x: Any, root: int = 0, *, out: Any = None, timeout: float | None = None
+    ) -> Future[Any]:
+        return self._submit(GATHER, x, out, timeout, "sum", root)
+
+    def scatter_async(
+        self,
+        xs: Sequence[Any] | None = None,
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Future[Any]:
+        return self._submit(SCATTER, xs, out, timeout, "sum", root)
+
+    def reduce_scatter_async(
+        self, x: Any, op: str = "sum", *, out: Any = None, timeout: float | None = None
+    ) -> Future[Any]:
+        return self._submit(REDUCE_SCATTER, x, out, timeout, op)
+
+    def all_to_all_async(
+        self, xs: Sequence[Any], *, out: Sequence[Any] | None = None, timeout: float | None = None
+    ) -> Future[list[Any]]:
+        return self._submit(ALL_TO_ALL, xs, out, timeout)
+
+    def sync_async(self, *, timeout: float | None = None) -> Future[None]:
+        return self._submit(SYNC, None, None, timeout)
+
+    def send_async(
+        self, x: Any, dst: int, *, tag: int = 0, timeout: float | None = None
+    ) -> Future[None]:
+        return self._submit(SEND, x, None, timeout, tag, dst, None)
+
+    def recv_async(
+        self, x: T, src: int, *, tag: int = 0, timeout: float | None = None
+    ) -> Future[T]:
+        return self._submit(RECV, x, None, timeout, tag, None, src)
+
+    def recv_any_async(self, x: Any, *, tag: int = 0, timeout: float | None = None) -> Future[int]:
+        return self._submit(RECV_ANY, x, None, timeout, tag, None, None)
+
+    def sendrecv_async(
+        self, x: Any, dst: int, out: T, src: int, *, tag: int = 0, timeout: float | None = None
+    ) -> Future[T]:
+        return self._submit(SENDRECV, x, out, timeout, tag, dst, src)
 
     def __repr__(self) -> str:
         name = self._membership.settings.group
@@ -115,24 +192,17 @@ class GroupBase:
     def _task_infos(self) -> list[TaskInfo]:
         tasks = self._membership.tasks()
         infos = []
-        for rank, task in enumerate(tasks[member] for member in self._lane.members):
-            host, port = task.contact.address, task.contact.port
-            address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        for rank, task in enumerate(tasks[member] for member in self._communicator.members):
+            address = format_address(task.contact.address, task.contact.port)
             info = codec.decode(task.info)
             infos.append(
                 TaskInfo(rank, task.host, address, task.pid, task.role, task.devices, info)
             )
         return infos
 
-    def _pair(self, peer: int, *, sending: bool) -> Communicator:
-        peer = collectives.check_rank(self._lane, peer, "dst" if sending else "src")
-        if peer == self.rank:
-            raise ValueError(f"rank {peer} cannot send to itself")
-        return self._lane.pair(self.rank, peer) if sending else self._lane.pair(peer, self.rank)
-
     @property
     def _owns_session(self) -> bool:
-        return self._lane.engine.id == WORLD
+        return self._communicator.id == WORLD
 
     def _ask_to_rejoin(self) -> Future[Membership]:
         if not self._owns_session:
@@ -150,3 +220,5 @@ class GroupBase:
             (latest or self._membership).raised(error)
         if self._owns_session:
             self._session.close()
+        else:
+            self._communicator.engine.close()

@@ -7,13 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gangline._ops.arrays import bits_of_tensor, is_tensor
-from gangline._ops.communicator import Communicator
-from gangline._ops.memory import Array, Space
+from gangline._libraries import Array, bits_of_tensor, is_jax, is_tensor
 from gangline.cuda import require
-from gangline.cuda._cache import keep
-from gangline.cuda._gpu import Event, Pinned
-from gangline.cuda._pipeline import GpuSpace
+from gangline.cuda._gpu import Event, Gpu, Pinned
 
 cupy = require()
 runtime = cupy.cuda.runtime
@@ -22,7 +18,7 @@ _PORTABLE = 1  # cudaHostAllocPortable: pinned for every device
 _NOT_READY = 600  # cudaErrorNotReady
 
 
-def view_on_gpu(objects: Sequence[Any]) -> tuple[Space, list[Array]]:
+def view_on_gpu(objects: Sequence[Any]) -> tuple[Gpu, list[Array]]:
     arrays = [_view(item) for item in objects]
     devices = {array.device.id for array in arrays if array.size} or {arrays[0].device.id}
     if len(devices) > 1:
@@ -30,7 +26,7 @@ def view_on_gpu(objects: Sequence[Any]) -> tuple[Space, list[Array]]:
     if len({is_tensor(item) for item in objects}) > 1:
         raise ValueError("torch and cupy each have a stream of their own; use one kind in a call")
     read_only = [a for a, item in zip(arrays, objects, strict=True) if _is_read_only(item)]
-    return GpuSpace(CupyGpu(devices.pop(), is_tensor(objects[0]), read_only)), arrays
+    return CupyGpu(devices.pop(), is_tensor(objects[0]), read_only), arrays
 
 
 def _view(item: Any) -> Array:
@@ -47,12 +43,14 @@ def _view(item: Any) -> Array:
 def _is_read_only(item: Any) -> bool:
     if isinstance(item, cupy.ndarray) or is_tensor(item):
         return False
+    if is_jax(item):
+        return True
     return bool(getattr(item, "__cuda_array_interface__", {"data": (0, False)})["data"][1])
 
 
 class CupyGpu:
     def __init__(self, device: int, torch: bool, read_only: list[Array]) -> None:
-        self._device = device
+        self.device = device
         self._read_only = read_only
         self._torch = sys.modules["torch"] if torch else None
         if self._torch:
@@ -61,19 +59,18 @@ class CupyGpu:
             self._caller = cupy.cuda.get_current_stream(device)
 
     def caller_mark(self) -> Event:
-        with cupy.cuda.Device(self._device):
+        with cupy.cuda.Device(self.device):
             return _Mark(self._caller.cuda_stream if self._torch else self._caller.ptr)
 
+    def new_streams(self) -> Any:
+        with cupy.cuda.Device(self.device):
+            return [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+
     @contextmanager
-    def activate(self, lane: Communicator) -> Iterator[None]:
-        with cupy.cuda.Device(self._device):
-            self._work, self._up = keep(
-                lane,
-                (CupyGpu, lane.engine.id, self._device),
-                lambda: [cupy.cuda.Stream(non_blocking=True) for _ in range(2)],
-            )
-            with _using(self._work):
-                yield
+    def activate(self, streams: Any) -> Iterator[None]:
+        self._work, self._up = streams
+        with cupy.cuda.Device(self.device), _using(self._work):
+            yield
 
     def work_mark(self) -> Event:
         return _Mark(self._work.ptr)
@@ -95,7 +92,7 @@ class CupyGpu:
                 return cupy.empty(shape, dtype)
         with self._torch.cuda.stream(self._caller):
             kind = getattr(self._torch, dtype.name)
-            return _view(self._torch.empty(shape, dtype=kind, device=f"cuda:{self._device}"))
+            return _view(self._torch.empty(shape, dtype=kind, device=f"cuda:{self.device}"))
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
@@ -108,11 +105,11 @@ class CupyGpu:
         bits = f"u{size}" if (size := target.dtype.itemsize) <= 8 else target.dtype
         cupy.copyto(target.view(bits), source.view(bits))
 
-    def download(self, host: int, device: int, size: int) -> None:
-        runtime.memcpyAsync(host, device, size, runtime.memcpyDefault, self._work.ptr)
+    def download(self, target: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._work.ptr)
 
-    def upload(self, device: int, host: int, size: int) -> None:
-        runtime.memcpyAsync(device, host, size, runtime.memcpyDefault, self._up.ptr)
+    def upload(self, target: int, source: int, size: int) -> None:
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, self._up.ptr)
 
 
 @contextmanager

@@ -1,12 +1,11 @@
-"""What the pipeline needs of a GPU. `_cupy` has the real one, and the tests a slow double."""
+"""What the pipeline needs of a GPU. `_cupy` has the real one, and the tests have a slow double."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
-from gangline._ops.communicator import Communicator
-from gangline._ops.memory import Array
+from gangline._libraries import Array
 
 
 class Event(Protocol):
@@ -16,7 +15,7 @@ class Event(Protocol):
 
 
 class Pinned(Protocol):
-    """Page-locked host memory, freed with the object."""
+    """Page-locked host memory, which is freed with this object."""
 
     ptr: int
 
@@ -24,24 +23,32 @@ class Pinned(Protocol):
 class Gpu(Protocol):
     """One call's use of one GPU, through two streams that are not ordered with any other.
 
-    Copies return at once. `upload` goes on the upload stream, and the rest on the work stream.
+    Copies return at once. `upload` goes on the upload stream, and the rest on the work stream. A
+    *mark* is an event that is done when all that was queued on its stream so far has finished.
     """
 
-    def caller_mark(self) -> Event:
-        """Marks what has been queued so far on the stream of the thread that made the call."""
+    device: int
 
-    def activate(self, lane: Communicator) -> AbstractContextManager[None]: ...
+    def caller_mark(self) -> Event:
+        """Marks the stream that was current on the calling thread when it made the call."""
+
+    def new_streams(self) -> Any: ...
+    def activate(self, streams: Any) -> AbstractContextManager[None]:
+        """Makes the device and `streams` current on this thread. The methods below need that."""
+
     def work_mark(self) -> Event: ...
     def upload_mark(self) -> Event: ...
 
     def pinned(self, size: int) -> Pinned: ...
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
     def empty_for_caller(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """The memory is ours only once the next `caller_mark` is done."""
+        """The memory may be written only once the next `caller_mark` is done."""
 
     def address(self, array: Array) -> int: ...
     def is_read_only(self, array: Array) -> bool: ...
 
     def copy(self, target: Array, source: Array) -> None: ...
-    def download(self, host: int, device: int, size: int) -> None: ...
-    def upload(self, device: int, host: int, size: int) -> None: ...
+    def download(self, target: int, source: int, size: int) -> None:
+        """Copies between addresses. Like `upload`, it takes either kind of memory on each side."""
+
+    def upload(self, target: int, source: int, size: int) -> None: ...

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gangline._control import codec
-from gangline._ops.arrays import is_tensor
-from gangline._ops.dtypes import bfloat16
-from gangline._ops.memory import Array
+from gangline._libraries import Array, bfloat16, is_tensor
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 

@@ -19,9 +19,8 @@ from typing import Any
 import numpy as np
 
 from gangline._control import codec
-from gangline._ops.arrays import is_tensor
+from gangline._libraries import Array, is_tensor
 from gangline._ops.group import Group
-from gangline._ops.memory import Array
 from gangline.elastic import _buffers
 from gangline.elastic._buffers import ArraySpec
 

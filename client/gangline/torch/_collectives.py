@@ -1,12 +1,17 @@
-"""Each of PyTorch's collectives as blocking calls of a group."""
+"""Each of PyTorch's collectives as a call of a group.
 
-from collections.abc import Sequence
+PyTorch asks only that tensors have the right number of elements, where a group compares shapes. So
+the calls that move tensors between differently shaped places work on flat views of them.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from gangline import Group
-from gangline.torch._work import Tensor
+from gangline.torch._work import Tensor, copy_back
 
 _OPS = {
     "SUM": "sum",
@@ -18,145 +23,202 @@ _OPS = {
     "BOR": "or",
     "BXOR": "xor",
 }
-# From this many bytes a rank, a gather's time is in its bytes and not in its round trips.
-_GATHER_IN_PLACE = 1 << 20
 
 
-def _kind(op: Any) -> str:
-    return str(getattr(op, "op", op).name)  # of a ReduceOp, or of its bare kind
+class Caller:
+    """Makes the calls of one collective of PyTorch's: on this thread, or in the background."""
+
+    def __init__(self, group: Group, background: bool, earlier: Future[Any] | None) -> None:
+        """`earlier` is the group's latest background call."""
+        self.group = group
+        self.background = background
+        self.latest = earlier
+
+    def call(self, name: str, *arguments: Any, **options: Any) -> None:
+        if self.background:
+            self.latest = getattr(self.group, f"{name}_async")(*arguments, **options)
+        else:
+            getattr(self.group, name)(*arguments, **options)
+
+    def block(self) -> None:
+        """Waits for the earlier calls, and makes the rest on this thread.
+
+        This is for a collective that must copy its tensors, which those calls may still change.
+        """
+        self.background = False
+        if self.latest:
+            self.latest.exception()
 
 
-def is_known(op: Any) -> bool:
-    return _kind(op) in _OPS
-
-
-def op_name(op: Any, tensors: Sequence[Tensor]) -> str:
-    kind = _kind(op)
-    if kind not in _OPS:
-        raise ValueError(f"the gangline backend has no ReduceOp.{kind}; it has {', '.join(_OPS)}")
-    if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):
-        return "or"  # as adding booleans is in PyTorch
-    return _OPS[kind]
-
-
-def all_reduce(group: Group, tensors: list[Tensor], op: Any) -> None:
-    name = op_name(op, tensors)
-    if len(tensors) != 1:
-        group.all_reduce(tensors, name)
-    elif tensors[0].is_sparse:
-        _sum_sparse(group, tensors[0], name)
+def all_reduce(caller: Caller, tensors: list[Tensor], op: Any) -> None:
+    name = _op_name(op, tensors)
+    if len(tensors) == 1 and tensors[0].is_sparse:
+        _sum_sparse(caller, tensors[0], name)
     else:
-        group.all_reduce(tensors[0], name)
+        caller.call("all_reduce", tensors, name)
 
 
-def _sum_sparse(group: Group, tensor: Tensor, op: str) -> None:
+def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
     if op != "sum":
         raise ValueError(f"sparse tensors can only be summed, and this call asks for the {op}")
-    mine = tensor.coalesce()
-    indices, values = group.all_gather(mine.indices().T).T, group.all_gather(mine.values())
+    caller.block()
+    mine, gather = tensor.detach().coalesce(), caller.group.all_gather
+    indices, values = gather(mine.indices().T).T, gather(mine.values())
     total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
-    tensor.copy_(total.coalesce())
+    copy_back(tensor, total.coalesce())
 
 
-def reduce(group: Group, tensor: Tensor, op: Any, root: int) -> None:
-    out = tensor if group.rank == root else torch.empty_like(tensor)
-    group.all_reduce(tensor, op_name(op, [tensor]), out=out)
+def reduce(caller: Caller, tensor: Tensor, op: Any, root: int) -> None:
+    caller.call("reduce", tensor, _op_name(op, [tensor]), root)
 
 
-def broadcast(group: Group, tensor: Tensor, root: int) -> None:
-    group.broadcast(_movable(tensor), root)
+def broadcast(caller: Caller, tensor: Tensor, root: int) -> None:
+    caller.call("broadcast", _movable(tensor), root)
 
 
-def all_gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-    _check_count(group, outputs)
-    _check_fit(outputs[group.rank], tensor)
-    if sum(output.nbytes for output in outputs) >= _GATHER_IN_PLACE * group.size:
-        _fill(outputs[group.rank], tensor)
-        for root, output in enumerate(outputs):
-            broadcast(group, output, root)
-        return
-    joined = group.all_gather(_flat(tensor))
-    sizes = [output.numel() for output in outputs]
-    if len(joined) != sum(sizes):
-        raise ValueError(
-            f"the ranks gave {len(joined)} elements, and the output holds {sum(sizes)}"
-        )
-    for output, part in zip(outputs, joined.split(sizes), strict=True):
-        _fill(output, part)
+def barrier(caller: Caller, timeout: float | None) -> None:
+    caller.call("sync", timeout=timeout)
 
 
-def all_gather_single(group: Group, output: Tensor, tensor: Tensor) -> None:
-    _check_multiple(group, output, tensor)
-    plain = output.contiguous()
-    all_gather(group, plain.view(group.size, tensor.numel()).unbind(), tensor)
-    if plain is not output:
-        output.copy_(plain)
+def all_gather(caller: Caller, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    _check_count(caller, outputs)
+    own = outputs[caller.group.rank]
+    _check_fit(own, tensor)
+
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("all_gather", ins[0], out=outs)
+
+    _on_flat(caller, call, outputs, [tensor], in_place=own.data_ptr() == tensor.data_ptr())
 
 
-def reduce_scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
-    _check_count(group, inputs)
-    _check_fit(output, inputs[group.rank])
-    name, sizes = op_name(op, inputs), [tensor.numel() for tensor in inputs]
-    joined = torch.cat([tensor.reshape(-1) for tensor in inputs])
-    if len(set(sizes)) == 1:
-        _fill(output, group.reduce_scatter(joined, name))
-    else:
-        _fill(output, group.all_reduce(joined, name).split(sizes)[group.rank])
+def all_gather_single(caller: Caller, output: Tensor, tensor: Tensor) -> None:
+    _check_multiple(caller, output, tensor)
+
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("all_gather", ins[0], out=outs[0])
+
+    _on_flat(caller, call, [output], [tensor], in_place=_is_own_part(caller, output, tensor))
 
 
-def reduce_scatter_single(group: Group, output: Tensor, tensor: Tensor, op: Any) -> None:
-    _check_multiple(group, tensor, output)
-    _fill(output, group.reduce_scatter(tensor.reshape(-1), op_name(op, [tensor])))
+def reduce_scatter(caller: Caller, output: Tensor, inputs: Sequence[Tensor], op: Any) -> None:
+    _check_count(caller, inputs)
+    _check_fit(output, inputs[caller.group.rank])
+    name = _op_name(op, inputs)
+
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("reduce_scatter", ins, name, out=outs[0])
+
+    _on_flat(caller, call, [output], inputs)
 
 
-def all_to_all(group: Group, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    _check_count(group, outputs)
-    for output, part in zip(outputs, group.all_to_all([*map(_flat, inputs)]), strict=True):
-        _check_fit(_movable(output), part)
-        _fill(output, part)
+def reduce_scatter_single(caller: Caller, output: Tensor, tensor: Tensor, op: Any) -> None:
+    _check_multiple(caller, tensor, output)
+    name = _op_name(op, [tensor])
+
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("reduce_scatter", ins[0], name, out=outs[0])
+
+    _on_flat(caller, call, [output], [tensor], in_place=_is_own_part(caller, tensor, output))
+
+
+def all_to_all(caller: Caller, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    _check_count(caller, outputs)
+    _on_flat(caller, lambda outs, ins: caller.call("all_to_all", ins, out=outs), outputs, inputs)
 
 
 def all_to_all_single(
-    group: Group, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int]
+    caller: Caller, output: Tensor, tensor: Tensor, output_rows: list[int], input_rows: list[int]
 ) -> None:
+    size = caller.group.size
+
     def split(whole: Tensor, rows: list[int]) -> Any:
-        if not rows and len(whole) % group.size:
-            raise ValueError(f"{len(whole)} rows do not divide among {group.size} ranks")
-        return whole.split_with_sizes(rows or [len(whole) // group.size] * group.size)
+        if not rows and len(whole) % size:
+            raise ValueError(f"{len(whole)} rows do not divide among {size} ranks")
+        return whole.detach().split_with_sizes(rows or [len(whole) // size] * size)
 
-    all_to_all(group, split(output, output_rows), split(tensor, input_rows))
-
-
-def gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
-    nothing = [tensor.new_empty(0)] * group.size
-    inputs = [*nothing[:root], tensor, *nothing[root + 1 :]]
-    all_to_all(group, outputs if group.rank == root else nothing, inputs)
+    all_to_all(caller, split(output, output_rows), split(tensor, input_rows))
 
 
-def scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-    nothing = [output.new_empty(0)] * group.size
-    outputs = [*nothing[:root], output, *nothing[root + 1 :]]
-    all_to_all(group, outputs, inputs if group.rank == root else nothing)
+def gather(caller: Caller, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("gather", ins[0], root, out=outs)
+
+    _on_flat(caller, call, outputs, [tensor])
+
+
+def scatter(caller: Caller, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+    def call(outs: list[Tensor], ins: list[Tensor]) -> None:
+        caller.call("scatter", ins, root, out=outs[0])
+
+    _on_flat(caller, call, [output], inputs)
+
+
+def _on_flat(
+    caller: Caller,
+    call: Callable[[list[Tensor], list[Tensor]], None],
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    in_place: bool = False,
+) -> None:
+    """Runs `call` on flat views of the tensors, or else on flat copies.
+
+    `in_place` says that the one input shares memory with an output in the way that the call allows.
+    """
+    viewable = all(tensor.is_contiguous() for tensor in (*outputs, *inputs))
+    if viewable and not _overlap(outputs, [] if in_place else inputs):
+        call([*map(flat, outputs)], [*map(flat, inputs)])
+        return
+    caller.block()
+    copies = [output.new_empty(output.shape) for output in outputs]
+    call([*map(flat, copies)], [*map(flat, inputs)])
+    for output, copy in zip(outputs, copies, strict=True):
+        copy_back(output, copy)
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """Returns the tensor's elements along one axis: as a view if it can, or else as a copy."""
+    tensor = _movable(tensor)
+    return tensor if tensor.dim() == 1 else tensor.detach().reshape(-1)
 
 
 def _movable(tensor: Tensor) -> Tensor:
-    """Gangline has no 8-bit floats, but it can move them as bytes."""
-    return (
-        tensor.view(torch.uint8) if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
-    )
+    """Gangline has no 8-bit floats and no complex32, but it can move them as integers."""
+    if tensor.itemsize == 1 and tensor.is_floating_point():
+        return tensor.view(torch.uint8)
+    return tensor.view(torch.int32) if tensor.dtype == torch.complex32 else tensor
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return _movable(tensor).reshape(-1)
+def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Whether an output shares memory with another of these contiguous tensors."""
+    ranges = [(tensor.data_ptr(), tensor.nbytes, True) for tensor in outputs]
+    ranges += [(tensor.data_ptr(), tensor.nbytes, False) for tensor in inputs]
+    end_of_any = end_of_outputs = 0
+    for start, size, written in sorted(ranges):
+        if size and start < (end_of_any if written else end_of_outputs):
+            return True
+        end_of_any = max(end_of_any, start + size)
+        end_of_outputs = max(end_of_outputs, start + size if written else 0)
+    return False
 
 
-def _fill(output: Tensor, values: Tensor) -> None:
-    _movable(output).copy_(_movable(values).reshape(output.shape))
+def _is_own_part(caller: Caller, whole: Tensor, part: Tensor) -> bool:
+    return bool(part.data_ptr() == whole.data_ptr() + caller.group.rank * part.nbytes)
 
 
-def _check_count(group: Group, tensors: Sequence[Tensor]) -> None:
-    if len(tensors) != group.size:
-        raise ValueError(f"expected a tensor for each of {group.size} ranks, not {len(tensors)}")
+def _op_name(op: Any, tensors: Sequence[Tensor]) -> str:
+    kind = getattr(op, "op", op).name  # of a ReduceOp, or of its bare kind
+    if kind not in _OPS:
+        raise ValueError(f"the gangline backend has no ReduceOp.{kind}; it has {', '.join(_OPS)}")
+    if tensors and _movable(tensors[0]) is not tensors[0]:
+        raise TypeError(f"the gangline backend cannot reduce {tensors[0].dtype}")
+    if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):
+        return "or"  # which is what adding booleans means in PyTorch
+    return _OPS[kind]
+
+
+def _check_count(caller: Caller, tensors: Sequence[Tensor]) -> None:
+    if len(tensors) != (size := caller.group.size):
+        raise ValueError(f"expected a tensor for each of {size} ranks, not {len(tensors)}")
 
 
 def _check_fit(output: Tensor, values: Tensor) -> None:
@@ -164,9 +226,10 @@ def _check_fit(output: Tensor, values: Tensor) -> None:
         raise ValueError(f"an output is {_show(output)}, and what goes in it is {_show(values)}")
 
 
-def _check_multiple(group: Group, whole: Tensor, part: Tensor) -> None:
-    if (whole.dtype, whole.numel()) != (part.dtype, part.numel() * group.size):
-        raise ValueError(f"{_show(whole)} is not {_show(part)} for each of {group.size} ranks")
+def _check_multiple(caller: Caller, whole: Tensor, part: Tensor) -> None:
+    size = caller.group.size
+    if (whole.dtype, whole.numel()) != (part.dtype, part.numel() * size):
+        raise ValueError(f"{_show(whole)} is not {_show(part)} for each of {size} ranks")
 
 
 def _show(tensor: Tensor) -> str:

@@ -1,18 +1,18 @@
 """The process group. PyTorch fixes the names of its methods and of their parameters."""
 
 import atexit
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch.distributed as dist
 
-from gangline import Group
-from gangline.torch import _collectives, _messages, _rendezvous
-from gangline.torch._work import Line, Tensor, Work, like_caller
+from gangline import GroupAborted
+from gangline.torch import _collectives, _rendezvous
+from gangline.torch._collectives import Caller, flat
+from gangline.torch._work import Tensor, Work, copy_back
 
 NAME = "gangline"
 
@@ -27,7 +27,7 @@ def _close_all() -> None:
 
 
 class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
-    """Collectives keep their order on one `Line`. Each direction of each pair has a line too."""
+    """Each call goes straight to a Gangline group, whose own queue keeps the calls in order."""
 
     supports_splitting = supports_coalescing = False
 
@@ -40,10 +40,8 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
             self._group, place = _rendezvous.join(options, parent, stack)
             self._cleanup = stack.pop_all()
         self._place: _rendezvous.Place = place
-        self._line = Line()
-        self._outboxes: defaultdict[int, Line] = defaultdict(Line)
-        self._inboxes: dict[int, _messages.Inbox] = {}
-        self._last_posted: Future[Any] | None = None
+        self._latest: Future[Any] | None = None  # of the collectives in the background
+        self._sends: set[Future[None]] = set()  # that have not finished
         _open.add(self)
 
     # Collectives.
@@ -52,16 +50,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
         return self.allreduce_coalesced([_only(tensors)], opts)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        op = _op_of(opts)
-        with self._line.lock:
-            plain = _collectives.is_known(op) and not any(t.is_sparse for t in tensors)
-            if plain and _is_async(opts) and self._line.idle:
-                # DDP's case. The group's own queue marks the CUDA stream now, and needs no GIL.
-                name = _collectives.op_name(op, tensors)
-                arrays = tensors[0] if len(tensors) == 1 else tensors
-                self._last_posted = self._group.all_reduce_async(arrays, name)
-                return Work(self._last_posted, tensors)
-        return self._call(opts, tensors, _collectives.all_reduce, tensors, op)
+        return self._call(opts, tensors, _collectives.all_reduce, tensors, _op_of(opts))
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         arguments = (_only(tensors), opts.reduceOp, opts.rootRank)
@@ -132,9 +121,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Work:
         seconds = opts.timeout.total_seconds() if opts else 0
-        return self._call(
-            opts, [], partial(Group.barrier, timeout=seconds if seconds > 0 else None)
-        )
+        return self._call(opts, [], _collectives.barrier, seconds if seconds > 0 else None)
 
     # Their names before PyTorch 2.13.
     _allgather_base = all_gather_single
@@ -146,42 +133,52 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     def _call(
         self, opts: Any, results: list[Tensor], collective: Callable[..., None], *arguments: Any
     ) -> Work:
-        def job() -> None:
-            try:
-                collective(self._group, *arguments)
-            except Exception:
-                # A refused call uses up a call number. So if only this rank's call was bad, its
-                # next one is a mismatch, and is never taken for the one that the others are in.
-                with suppress(TypeError):
-                    self._group.broadcast(None)
-                raise
+        caller = Caller(self._group, _is_async(opts), self._latest)
+        try:
+            collective(caller, *arguments)
+        except GroupAborted as error:
+            return Work.failed(error, results)
+        except Exception:
+            # A refused call uses up a call number. So if only this rank's call was bad, its next
+            # one is a mismatch, and is never taken for the one that the others are in.
+            with suppress(TypeError):
+                self._group.broadcast(None)
+            raise
+        if not caller.background:
+            self._latest = None  # it has finished, and its result need not be kept
+            return Work(None, results)
+        self._latest = caller.latest
+        return Work(caller.latest, results)
 
-        call = self._line.run(partial(like_caller(results), job), background=_is_async(opts))
-        return Work(call, results)
-
-    # Point to point.
+    # Point to point. PyTorch does not say whether its caller will wait, so these never block.
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
-        job = partial(_messages.send, self._group, _only(tensors), dst, tag)
-        call = self._outboxes[dst].run(partial(like_caller(tensors), job), background=True)
+        call = self._group.send_async(flat(_only(tensors)), dst, tag=tag)
+        self._sends.add(call)
+        call.add_done_callback(self._sends.discard)
         return Work(call, tensors)
 
-    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Work:
-        inbox = self._inboxes.get(src) or self._inboxes.setdefault(
-            src, _messages.Inbox(self._group, src)
-        )
-        return Work(inbox.recv(_only(tensors), tag), tensors, src)
+    def recv(self, tensors: list[Tensor], src: int | None, tag: int = 0) -> Work:
+        tensor = room = _only(tensors)
+        finish = None
+        if tensor.dim() > 1 and not tensor.is_contiguous():
+            room = tensor.new_empty(tensor.shape)
+            finish = partial(copy_back, tensor, room)
+        call: Future[Any]
+        if src is None:
+            call = self._group.recv_any_async(flat(room), tag=tag)
+        else:
+            call = self._group.recv_async(flat(room), src, tag=tag)
+        return Work(call, tensors, src, finish)
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> NoReturn:
-        raise NotImplementedError("the gangline backend cannot receive from any source; pass src=")
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
 
-    # The end.
+    # Ending the process group.
 
     def shutdown(self) -> None:
-        for line in (self._line, *self._outboxes.values()):
-            line.drain()
-        if self._last_posted:
-            self._last_posted.exception()
+        for call in filter(None, [self._latest, *self._sends.copy()]):
+            call.exception()
         self._close()
 
     def abort(self) -> None:
@@ -191,9 +188,6 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     def _close(self) -> None:
         _open.discard(self)
         self._cleanup.close()
-        inboxes = [inbox.line for inbox in self._inboxes.values()]
-        for line in (self._line, *self._outboxes.values(), *inboxes):
-            line.stop()
 
     # What PyTorch's own process group would ask of the backends inside it. This one has none.
 
@@ -217,10 +211,10 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
 
 
 def _each(
-    group: Group, collective: Callable[..., None], outputs: list[Any], tensors: list[Tensor]
+    caller: Caller, collective: Callable[..., None], outputs: list[Any], tensors: list[Tensor]
 ) -> None:
     for output, tensor in list(zip(outputs, tensors, strict=True)):
-        collective(group, output, tensor)
+        collective(caller, output, tensor)
 
 
 def _only(items: Any) -> Any:

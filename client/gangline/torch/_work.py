@@ -1,6 +1,5 @@
-"""PyTorch's handle on a call, and the threads that run asynchronous calls."""
+"""PyTorch's handle on a call."""
 
-import queue
 import sys
 import threading
 from collections.abc import Callable
@@ -15,7 +14,6 @@ import torch.distributed as dist
 import gangline
 
 Tensor = Any
-Job = Callable[[], object]
 
 
 class Aborted(gangline.GroupAborted, dist.DistBackendError):  # type: ignore[misc]
@@ -30,14 +28,37 @@ class Timeout(Aborted, gangline.CallTimeout):
     pass
 
 
+_SUCCEEDED: futures.Future[Any] = futures.Future()
+_SUCCEEDED.set_result(None)
+
+
 class Work(dist.Work):  # type: ignore[misc]
-    def __init__(self, call: futures.Future[Any], tensors: list[Tensor], source: int = -1) -> None:
+    def __init__(
+        self,
+        call: futures.Future[Any] | None,
+        tensors: list[Tensor],
+        source: int | None = -1,
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        """`call` is None if it has already succeeded, and `source` is None if `call` returns it.
+
+        `finish` completes the result, on the first thread that learns that the call has succeeded.
+        """
         super().__init__()
-        self._call = call
+        self._call = call or _SUCCEEDED
         self._tensors = tensors
         self._source = source
+        self._finish = finish
+
+    @classmethod
+    def failed(cls, error: BaseException, tensors: list[Tensor]) -> "Work":
+        call: futures.Future[Any] = futures.Future()
+        call.set_exception(error)
+        return cls(call, tensors)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._call is _SUCCEEDED:
+            return True
         seconds = timeout.total_seconds() if timeout else 0  # which means no limit
         if seconds > 0 and futures.wait([self._call], seconds).not_done:
             raise dist.DistBackendError(f"wait() timed out after {seconds:g} s; the call goes on")
@@ -47,13 +68,20 @@ class Work(dist.Work):  # type: ignore[misc]
         return True
 
     def is_completed(self) -> bool:
-        return self._call.done()
+        done = self._call.done()
+        self.exception()  # which finishes the result
+        return done
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        error = self._call.exception() if self._call.done() else None
+        if not self._call.done():
+            return None
+        error = self._call.exception()
+        if error is None and (finish := self._finish):
+            finish()
+            self._finish = None
         if not isinstance(error, gangline.GroupAborted):
             return error
         kind = {"mismatch": Mismatch, "timeout": Timeout}.get(error.reason, Aborted)
@@ -65,6 +93,9 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._tensors
 
     def _source_rank(self) -> int:
+        if self._source is None:
+            self.wait()
+            return int(self._call.result())
         return self._source
 
     source_rank = _source_rank
@@ -92,77 +123,10 @@ def _is_hook(caller: FrameType | None) -> bool:
     return bool(in_backward and caller and caller.f_globals is not vars(torch.autograd.graph))
 
 
-def like_caller(tensors: list[Tensor]) -> Callable[[Job], None]:
-    """Returns what runs a job, on any thread, with this thread's CUDA stream and inference mode."""
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    stream = None if device is None else torch.cuda.current_stream(device)
-    inference = torch.is_inference_mode_enabled()
-
-    def run(job: Job) -> None:
-        with torch.inference_mode(inference), torch.no_grad():
-            if stream is None:
-                job()
-                return
-            with torch.cuda.device(device), torch.cuda.stream(stream):
-                job()
-                stream.synchronize()  # whoever waits for the call may use another stream
-
-    return run
-
-
-def settle(future: futures.Future[None], job: Job) -> None:
-    try:
-        job()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(None)
-
-
-class Line:
-    """Runs jobs one after another, on a thread that it starts when one has to wait."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # whoever holds it keeps an idle line idle
-        self._last: futures.Future[None] = futures.Future()
-        self._last.set_result(None)
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-
-    @property
-    def idle(self) -> bool:
-        return self._last.done()
-
-    def run(self, job: Job, *, background: bool) -> futures.Future[None]:
-        future: futures.Future[None] = futures.Future()
-
-        def in_turn() -> None:
-            previous.exception()
-            settle(future, job)
-
-        with self.lock:
-            previous, self._last = self._last, future
-            if background or not previous.done():
-                if self._thread is None:
-                    self._thread = threading.Thread(None, self._work, "gangline-torch", daemon=True)
-                    self._thread.start()
-                self._jobs.put(in_turn)
-                return future
-        settle(future, job)
-        return future
-
-    def drain(self) -> None:
-        self._last.exception()
-
-    def stop(self) -> None:
-        with self.lock:
-            thread, self._thread = self._thread, None
-            if thread:
-                self._jobs.put(None)
-        if thread:
-            thread.join()
-
-    def _work(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # it holds the caller's tensors
+def copy_back(tensor: Tensor, values: Tensor) -> None:
+    """Writes a result into the caller's tensor, as the engine would have: unseen by autograd, and
+    complete on return, since whoever waits for the call may use another CUDA stream."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values)
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()

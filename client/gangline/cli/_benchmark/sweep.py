@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from gangline import Group
-from gangline._ops.dtypes import bfloat16
+from gangline._libraries import bfloat16
 
 from . import gloo
 from .devices import Array, Cpu, Cuda, Device

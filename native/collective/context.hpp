@@ -1,0 +1,44 @@
+// All that an algorithm may use: its peers, the channels to them, and scratch memory.
+#pragma once
+
+#include "base/scratch.hpp"
+#include "member/links.hpp"
+
+namespace gangline {
+
+class Context {
+ public:
+  Context(Links& links, ScratchPool& scratch, const Members& members)
+      : rank(members.me), size(members.size()), links_(links), scratch_(scratch) {}
+
+  const Layout& layout() const { return links_.layout(); }
+
+  // The rank that is `distance` places after this member's, round the ring.
+  int after(int distance) const { return ((rank + distance) % size + size) % size; }
+
+  // Both ends of a link know that a collective needs it, so the lower rank is the one that dials.
+  Channel* channel(int peer) {
+    Channel& found = links_.channel(peer);
+    if (rank < peer) links_.dial(found);
+    return &found;
+  }
+
+  ScratchPool& scratch() { return scratch_; }
+
+  // Calls `step`, which tries its channels without blocking, until it returns true.
+  template <class Step>
+  void drive(Step step) {
+    links_.drive(step);
+  }
+
+  // Keeps `drive` from sleeping after a step that did work but moved no bytes.
+  void note_progress() { links_.traffic.moved = true; }
+
+  const int rank, size;
+
+ private:
+  Links& links_;
+  ScratchPool& scratch_;
+};
+
+}  // namespace gangline

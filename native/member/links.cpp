@@ -1,0 +1,202 @@
+#include "member/links.hpp"
+
+#include <algorithm>
+#include <system_error>
+
+namespace gangline {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long an idle call spins, and how long it yields, before it sleeps.
+constexpr auto kSpin = 10us, kYield = 1000us, kBackgroundYield = 50us;
+
+// How long a call in a subgroup waits for a peer to dial before it dials itself. A peer that has
+// closed the subgroup would never dial, and answering is its only way to say so.
+constexpr auto kAwaitDial = 500ms;
+
+// The pipes that one member reads add up to about 2 MiB, however many members share its host.
+size_t pipe_capacity(size_t neighbours) {
+  return 64 * KiB * std::clamp<size_t>(32 / neighbours, 1, 8);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+Fault subgroup_closed(int peer, int me) {
+  return {Fault::Kind::mismatch,
+          "rank " + std::to_string(peer) + " has closed or dropped a subgroup, and rank " +
+              std::to_string(me) + " is in a call on it that needs that member",
+          peer};
+}
+
+}  // namespace
+
+Links::Links(Generation& generation, uint64_t queue, const Members& members, Waiter& waiter)
+    : traffic{generation.identity.rank, {}, false, {}},
+      generation_(generation),
+      queue_(queue),
+      members_(members),
+      waiter_(waiter),
+      by_rank_(members.size()) {}
+
+void Links::await_peers() {
+  if (layout_) return;
+  for (std::vector<pollfd> nothing; !generation_.connected();) waiter_.nap(nothing);
+  std::vector<const Peer*> peers;
+  for (int rank : members_.ranks) peers.push_back(&generation_.peer(rank));
+  layout_.emplace(peers, members_.me);
+}
+
+Channel& Links::add_channel(int rank) {
+  std::lock_guard lock(mutex_);
+  channels_.push_back(std::make_unique<Channel>(traffic, members_.ranks[rank]));
+  return *(by_rank_[rank] = channels_.back().get());
+}
+
+Dial::Outcome Links::call_peer(int peer, size_t capacity, std::function<void()> challenged) {
+  return Dial{generation_.identity, queue_,    peer, generation_.peer(peer), capacity, waiter_,
+              generation_.liveness, challenged}
+      .open();
+}
+
+// The handshake counts as one byte each way, so that the coordinator sees a link that is cut in the
+// middle of it as it sees any other.
+void Links::open(Channel& channel) {
+  channel.dialled = true;
+  if (!generation_.begin_dial(queue_, channel.peer)) return;
+  const int host = generation_.peer(channel.peer).host;
+  auto beside = [&](int rank) { return generation_.peer(rank).host == host; };
+  const size_t capacity =
+      beside(traffic.rank) ? pipe_capacity(std::ranges::count_if(members_.ranks, beside) - 1) : 0;
+  Dial::Outcome outcome{Answer::crossed, nullptr};
+  try {
+    outcome = call_peer(channel.peer, capacity, [&] {
+      channel.sent = 1;
+      channel.await(kBytes);
+      set_asleep(std::array{&channel});
+    });
+  } catch (const std::system_error& error) {
+    if (is_descriptor_limit(error.code().value())) throw;
+    if (!generation_.was_dialled_by(queue_, channel.peer)) {
+      throw Fault(Fault::Kind::link, error.what(), channel.peer);
+    }
+  }
+  set_awake();
+  traffic.moved = true;
+  if (outcome.link) {
+    channel.link = std::move(outcome.link);
+    channel.received = 1;
+  } else if (generation_.was_dialled_by(queue_, channel.peer)) {
+    // Whatever has become of the peer since, its own link holds what it sent.
+  } else if (outcome.answer == Answer::closed) {
+    throw subgroup_closed(channel.peer, traffic.rank);
+  } else if (outcome.answer == Answer::exhausted) {
+    throw Fault(Fault::Kind::exhausted,
+                "could not open a link to rank " + std::to_string(channel.peer) +
+                    ", which has reached its limit on open file descriptors");
+  }
+}
+
+void Links::explain_broken_link(int peer) {
+  if (!members_.subgroup) return;
+  try {
+    if (call_peer(peer, 0, [] {}).answer != Answer::closed) return;
+  } catch (const std::runtime_error&) {
+    return;  // the peer is out of reach, or the call's time is up, so the broken link stands
+  }
+  throw subgroup_closed(peer, traffic.rank);
+}
+
+void Links::collect() {
+  delivery_ = false;
+  for (auto& [peer, link] : generation_.collect(queue_)) {
+    const auto found = std::ranges::find(members_.ranks, peer);
+    if (found == members_.ranks.end()) continue;
+    Channel& opened = channel(found - members_.ranks.begin());
+    // A second link is a peer's question whether the subgroup is still open, and carries nothing.
+    if (opened.received) continue;
+    opened.link = std::move(link);
+    opened.sent = opened.received = 1;
+  }
+}
+
+void Links::begin_step() {
+  if (delivery_.load(std::memory_order_relaxed)) collect();
+  for (Channel* channel : traffic.blocked) channel->blocked_on = 0;
+  traffic.blocked.clear();
+  traffic.moved = false;
+}
+
+void Links::rest(Pace& pace) {
+  // With nothing blocked, the step went through a nested `drive`, or did local work.
+  if (traffic.moved || traffic.blocked.empty()) {
+    if (std::exchange(pace.slept, false)) set_awake();
+    pace.idle_since = {};
+    if (++pace.steps % 16 == 0) waiter_.check(Clock::now());
+    return;
+  }
+  const auto now = Clock::now();
+  if (pace.idle_since == Clock::time_point()) pace.idle_since = now;
+  const auto idle = now - pace.idle_since;
+  if (idle < kSpin && generation_.sharers() == 1 && !background) {
+    relax();
+  } else if (idle > (background ? kBackgroundYield : kYield) ||
+             !backoff_.yield(now, generation_.sharers())) {
+    pace.slept = true;
+    sleep(idle);
+  }
+}
+
+void Links::sleep(Clock::duration idle) {
+  const std::vector<Channel*> blocked = traffic.blocked;
+  if (members_.subgroup && idle > kAwaitDial) {
+    for (Channel* channel : blocked) {
+      if (channel->blocked_on & kBytes && channel->peer != traffic.rank) dial(*channel);
+    }
+    if (traffic.moved) return;
+  }
+  set_asleep(blocked);
+  std::vector<pollfd> fds(blocked.size(), {-1, 0, 0});
+  bool nothing_new = true;
+  for (size_t i = 0; i < blocked.size(); ++i) {
+    const uint8_t wants = blocked[i]->blocked_on;
+    if (Link* link = blocked[i]->link.get()) {
+      nothing_new &= link->before_sleep((wants & kRoom) | (wants & ~kRoom ? kBytes : 0), fds[i]);
+    }
+  }
+  nothing_new ? waiter_.nap(fds) : waiter_.check(Clock::now());
+  for (size_t i = 0; i < blocked.size(); ++i) {
+    if (Link* link = blocked[i]->link.get()) link->after_sleep(fds[i]);
+  }
+}
+
+// The counts are recorded together with what the call wants. If the heartbeat paired old wants with
+// newer counts, the coordinator would conclude that the call waits for bytes that were never sent.
+void Links::set_asleep(std::span<Channel* const> blocked) {
+  std::lock_guard lock(mutex_);
+  for (auto& channel : channels_) channel->asleep.wants = 0;
+  for (Channel* channel : blocked) {
+    channel->asleep = {channel->peer, channel->sent, channel->received, channel->blocked_on};
+  }
+}
+
+std::vector<Flow> Links::flows(bool waiting) {
+  std::lock_guard lock(mutex_);
+  std::vector<Flow> flows;
+  for (auto& channel : channels_) {
+    if (waiting && channel->asleep.wants) {
+      flows.push_back(channel->asleep);
+    } else if (channel->sent) {
+      flows.push_back({channel->peer, channel->sent, channel->received, 0});
+    }
+  }
+  return flows;
+}
+
+}  // namespace gangline
