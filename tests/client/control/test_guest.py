@@ -267,7 +267,7 @@ def test_a_coordinator_lost_between_the_two_connections_leaves_none_unclosed(
 ):
     upgrade = connection._upgrade
 
-    async def fail_once(pulse, address, headers):
+    async def fail_once(heartbeat, address, headers):
         monkeypatch.setattr(connection, "_upgrade", upgrade)
         error = ConnectionRefusedError()  # a cycle with this frame, as asyncio's errors make
         raise error

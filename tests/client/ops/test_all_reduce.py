@@ -125,7 +125,7 @@ def test_a_list_is_one_call_whatever_its_arrays(gang, placement):
     def member(group):
         lengths = [3, 0, 1000, CHUNK // 4 + 7, 1, CHUNK // 2, 5]
         xs = [np.arange(n, dtype=np.int32) + group.rank for n in lengths]
-        if group.rank == 1:  # a view sends this member the general way
+        if group.rank == 1:  # members need not agree on the layout
             xs[2] = np.repeat(xs[2], 2)[::2]
         assert group.all_reduce(xs) is xs
         assert all((x == np.arange(len(x)) * 3 + 3).all() for x in xs)
