@@ -210,11 +210,11 @@ class Validation {
   }
 
   Call& call_;
-  std::pmr::vector<View>& inputs_;
-  std::pmr::vector<View>& outputs_;
+  ArenaVector<View>& inputs_;
+  ArenaVector<View>& outputs_;
   const int me_, size_;
   const bool blocking_;
-  std::pmr::vector<const View*> sources_;
+  ArenaVector<const View*> sources_;
 };
 
 }  // namespace

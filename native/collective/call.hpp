@@ -82,13 +82,12 @@ struct Call {
 
   std::string describe() const;
 
-  alignas(16) std::byte first_bytes[1024];  // spare a small call any trip to the heap
-  std::pmr::monotonic_buffer_resource arena{first_bytes, sizeof first_bytes};
+  Arena arena;
 
   // The arguments.
 
   const Kind kind;
-  std::pmr::vector<View> inputs{&arena}, outputs{&arena};
+  ArenaVector<View> inputs{&arena}, outputs{&arena};
   bool has_out = false;  // `outputs` came from the caller
   // Whether the caller gave a list with an array for each rank, where a single array would also do.
   bool inputs_by_rank = false, outputs_by_rank = false;
@@ -102,7 +101,7 @@ struct Call {
 
   // What the call leaves. The root of a scatter also sends its `tensors` to the others.
 
-  std::pmr::list<Result> results{&arena};
+  std::list<Result, ArenaAllocator<Result>> results{&arena};
   bool tensors = false;  // new arrays should come back as PyTorch's
   int sender = -1;       // of the message that was received
   std::exception_ptr error;

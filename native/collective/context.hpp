@@ -13,8 +13,11 @@ class Context {
 
   const Layout& layout() const { return links_.layout(); }
 
-  // The rank that is `distance` places after this member's, round the ring.
-  int after(int distance) const { return ((rank + distance) % size + size) % size; }
+  // The rank that is `distance` places after this member's, and less than once round the ring.
+  int after(int distance) const {
+    const int sum = rank + distance;
+    return sum < 0 ? sum + size : sum < size ? sum : sum - size;
+  }
 
   // Both ends of a link know that a collective needs it, so the lower rank is the one that dials.
   Channel* channel(int peer) {

@@ -43,28 +43,41 @@ void reduce_by_doubling(Context& context, const Team& team, Buffer data, const R
   auto member_of = [&](int index) { return index + std::min(index, pairs); };
   auto channel_to = [&](int member) { return context.channel(team.ranks[member]); };
   auto weight_of = [&](int first, int count) {
-    return std::reduce(team.weights.begin() + member_of(first),
-                       team.weights.begin() + member_of(first + count));
+    return std::accumulate(team.weights.begin() + member_of(first),
+                           team.weights.begin() + member_of(first + count), 0);
   };
 
   if (paired && team.me % 2) {
     complete(context, Outgoing{channel_to(team.me - 1), data});
     return complete(context, Incoming{channel_to(team.me - 1), data});
   }
-  const ScratchPool::Lease scratch = context.scratch().take(data.size());
-  const Buffer theirs = scratch.buffer();
+  // The partner's array is merged in one piece. Which of two NaNs survives depends on the machine
+  // instruction, so two members that cut their arrays differently could get different bits.
+  auto merge_with = [&](Channel* partner, bool sends, bool ours_first, Weights weights) {
+    const bool copied = data.size() > kAlwaysPeekable;
+    const auto scratch = copied ? context.scratch().take(data.size()) : ScratchPool::Lease();
+    Outgoing send{partner, data};
+    Incoming receive{partner, scratch.buffer()};
+    Bytes theirs = scratch.buffer();
+    context.drive([&] {
+      const bool sent = !sends || send.pump();
+      if (copied) return receive.pump() && sent;
+      theirs = partner->peek(data.size(), 1);
+      return theirs.size() == data.size() && partner->confirmed() && sent;
+    });
+    const auto [left, right] =
+        ours_first ? std::pair(Bytes(data), theirs) : std::pair(theirs, Bytes(data));
+    reducer.merge(data.data(), left.data(), right.data(), data.size(), weights);
+    if (!copied) partner->consume(data.size());
+  };
   if (paired) {
-    complete(context, Incoming{channel_to(team.me + 1), theirs});
-    reducer.merge(data.data(), data.data(), theirs.data(), data.size(),
-                  {team.weights[team.me], team.weights[team.me + 1]});
+    merge_with(channel_to(team.me + 1), false, true,
+               {team.weights[team.me], team.weights[team.me + 1]});
   }
   for (int width = 1; width < participants; width *= 2) {
-    Channel* partner = channel_to(member_of(me ^ width));
-    complete(context, Outgoing{partner, data}, Incoming{partner, theirs});
     const int first = me & ~(2 * width - 1);
-    const auto [left, right] = me & width ? std::pair(theirs, data) : std::pair(data, theirs);
-    reducer.merge(data.data(), left.data(), right.data(), data.size(),
-                  {weight_of(first, width), weight_of(first + width, width)});
+    merge_with(channel_to(member_of(me ^ width)), true, !(me & width),
+               {weight_of(first, width), weight_of(first + width, width)});
   }
   reducer.finish(data, team.total);
   if (paired) complete(context, Outgoing{channel_to(team.me + 1), data});

@@ -81,7 +81,7 @@ class Exchange {
 
   Bytes pack(const View& array, Bytes preface) {
     const size_t size = preface.size() + (array.size <= most_eager_ ? array.size : 0);
-    auto* packed = static_cast<std::byte*>(call_.arena.allocate(size, 8));
+    auto* packed = static_cast<std::byte*>(call_.arena.allocate(size));
     std::byte* data = std::ranges::copy(preface, packed).out;
     if (size > preface.size()) {
       ArrayPayload(context_.scratch(), call_.device, reading(array)).copy_to(data);
@@ -105,7 +105,7 @@ class Exchange {
 
   Context& context_;
   Call& call_;
-  std::pmr::vector<Peer> peers_;
+  ArenaVector<Peer> peers_;
   const size_t most_eager_;
 };
 
@@ -117,10 +117,10 @@ class Exchange {
 }
 
 // Where the rows of each rank go: into an array of their own, or else into their part of one array.
-std::pmr::vector<Piece> place(const Context& context, Call& call, std::span<const int64_t> rows,
-                              bool apart) {
+ArenaVector<Piece> place(const Context& context, Call& call, std::span<const int64_t> rows,
+                         bool apart) {
   const View& model = call.inputs[0];
-  std::pmr::vector<Piece> targets(&call.arena);
+  ArenaVector<Piece> targets(&call.arena);
   targets.reserve(context.size);
   if (apart) {
     for (int rank = 0; rank < context.size; ++rank) {
@@ -153,7 +153,7 @@ std::pmr::vector<Piece> place(const Context& context, Call& call, std::span<cons
 // Reads the preface of every other member, and then says where each one's array goes.
 void receive_from_all(Context& context, Call& call, Exchange& exchange, const View& own,
                       bool apart) {
-  std::pmr::vector<int64_t> rows(context.size, own.rows(), &call.arena);
+  ArenaVector<int64_t> rows(context.size, own.rows(), &call.arena);
   for (int step = 1; step < context.size; ++step) {
     exchange.read(context.after(-step), buffer_of(rows[context.after(-step)]));
   }
@@ -167,7 +167,7 @@ void receive_from_all(Context& context, Call& call, Exchange& exchange, const Vi
 // The second half of the all-reduce's ring. It needs only two links for each member, and members of
 // one host that have adjacent ranks send each array off the host only once.
 void all_gather_round_ring(Context& context, Call& call) {
-  std::pmr::vector<int64_t> rows(context.size, 0, &call.arena);
+  ArenaVector<int64_t> rows(context.size, 0, &call.arena);
   rows[context.rank] = call.inputs[0].rows();
   const View lengths(call.arena, rows.data(), Dtype::i64, std::array{int64_t{context.size}});
   ArrayPayload payload(context.scratch(), nullptr, Piece{&lengths, &lengths, 0, lengths.size});

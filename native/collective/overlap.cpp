@@ -108,7 +108,7 @@ bool overlap_within(std::span<const Extent> cluster) {
 
 bool overlap(std::span<const View> targets, std::span<const View* const> sources, Arena& arena) {
   if (targets.size() == 1 && sources.empty() && targets[0].contiguous) return false;
-  std::pmr::vector<Extent> extents(&arena);
+  ArenaVector<Extent> extents(&arena);
   extents.reserve(targets.size() + sources.size());
   for (const View& view : targets) {
     if (view.size) extents.push_back(extent_of(view, true));

@@ -16,6 +16,16 @@ using namespace std::chrono_literals;
 constexpr const char* kLimitAdvice =
     "; raise it with ulimit -n, or close the subgroups that are no longer needed";
 
+// This clock is several times cheaper to read than Clock, and lags it by up to one tick.
+constexpr auto kClockTick = 10ms;
+
+Clock::time_point coarse_now() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return Clock::time_point(std::chrono::seconds(now.tv_sec) +
+                           std::chrono::nanoseconds(now.tv_nsec));
+}
+
 bool is_blocking(const Call& call) { return call.caller != std::thread::id(); }
 
 std::string in_seconds(Seconds time) {
@@ -69,7 +79,9 @@ void Queue::enqueue(Call& call) {
   if (closed_ && !generation_.ended) {
     throw Refusal(Refusal::Kind::value, "this subgroup has been closed; split its parent again");
   }
-  call.place = calls_.insert(calls_.end(), &call);
+  if (spare_.empty()) spare_.emplace_back();
+  *(call.place = spare_.begin()) = &call;
+  calls_.splice(calls_.end(), spare_, call.place);
   ++(is_blocking(call) ? blocking_ : submitted_);
   if (generation_.ended) return finish(call, std::make_exception_ptr(generation_ended()));
   number(call);
@@ -167,7 +179,7 @@ void Queue::drive(Call& own, Lock& lock) {
 
 // Starts one call, or else all that are queued.
 void Queue::start_calls(Call* only) {
-  const auto now = Clock::now();
+  const auto now = coarse_now();
   fresh_.clear();
   if (only) {
     latest_ = only->signature;
@@ -182,7 +194,7 @@ void Queue::start_calls(Call* only) {
 void Queue::start(Call& call, Clock::time_point now) {
   call.state = Call::State::started;
   call.started = now;
-  call.deadline = now + call.timeout;
+  call.deadline = now + kClockTick + call.timeout;
   fresh_.push_back(&call);
 }
 
@@ -284,7 +296,7 @@ void Queue::finish(Call& call, std::exception_ptr error) {
   if (!error) succeeded_ = call.signature.call;
   call.error = std::move(error);
   call.state = Call::State::done;
-  calls_.erase(call.place);
+  spare_.splice(spare_.begin(), calls_, call.place);
   --(is_blocking(call) ? blocking_ : submitted_);
   if (!is_blocking(call)) call.on_done();  // after this, its owner may free it
 }

@@ -97,6 +97,7 @@ class Queue : public QueueHandle {
 
   const bool in_order_;
   std::list<Call*> calls_;  // all that are not done, oldest first
+  std::list<Call*> spare_;  // nodes for `calls_`, so that a call need not allocate one
   std::atomic<bool> has_fresh_ = false;
   size_t blocking_ = 0, submitted_ = 0;  // how many of `calls_` are of each sort
   std::thread::id driver_;

@@ -21,7 +21,7 @@ std::byte* allocate_on_host(size_t size) {
 // A reducer works on one dtype, so the arrays of each dtype form a payload of their own.
 void run_reduction(Context& context, Call& call) {
   if (call.inputs.empty()) return agree(context);
-  std::pmr::vector<Piece> pieces(&call.arena);
+  ArenaVector<Piece> pieces(&call.arena);
   pieces.reserve(call.inputs.size());
   uint32_t done = 0;  // a bit for each dtype
   for (size_t first = 0; first < call.inputs.size(); ++first) {
@@ -46,7 +46,7 @@ void run_reduction(Context& context, Call& call) {
 // The arrays go end to end, with the widest elements first. Then no element straddles two chunks,
 // which a strided view could not copy.
 void run_broadcast(Context& context, Call& call) {
-  std::pmr::vector<Piece> pieces(&call.arena);
+  ArenaVector<Piece> pieces(&call.arena);
   for (const View& input : call.inputs) pieces.push_back(reading(input));
   for (const View& output : call.outputs) pieces.push_back(writing(output));
   if (pieces.size() > 1) {
@@ -73,8 +73,8 @@ void run_reduce_scatter(Context& context, Call& call) {
           : allocate_rows(call, own, start_of(context.rank + 1) - start_of(context.rank));
   if (context.size == 1) return copy(context.scratch(), call.device, part(0), writing(result));
 
-  std::pmr::vector<std::optional<ArrayPayload>> parts(context.size, &call.arena);
-  std::pmr::vector<Payload*> inputs(context.size, &call.arena);
+  ArenaVector<std::optional<ArrayPayload>> parts(context.size, &call.arena);
+  ArenaVector<Payload*> inputs(context.size, &call.arena);
   for (int rank = 0; rank < context.size; ++rank) {
     inputs[rank] = &parts[rank].emplace(context.scratch(), call.device, part(rank));
   }

@@ -74,7 +74,7 @@ View::View(Arena& arena, void* address, Dtype type, std::span<const int64_t> len
       swapped(other_order),
       size(item_size(type)) {
   const size_t axes = lengths.size();
-  auto* numbers = static_cast<int64_t*>(arena.allocate(2 * axes * sizeof(int64_t), 8));
+  auto* numbers = static_cast<int64_t*>(arena.allocate(2 * axes * sizeof(int64_t)));
   for (size_t axis = axes; axis-- > 0;) {
     numbers[axis] = lengths[axis];
     numbers[axes + axis] = steps.empty() || lengths[axis] == 1 ? int64_t(size) : steps[axis];

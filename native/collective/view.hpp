@@ -5,16 +5,12 @@
 // need not agree on layouts.
 #pragma once
 
-#include <memory_resource>
-
+#include "base/arena.hpp"
 #include "reduce/reducer.hpp"
 
 namespace gangline {
 
 inline constexpr size_t kMostAxes = 64;  // as in numpy
-
-// Memory that lasts as long as one call, for the small things that describe it.
-using Arena = std::pmr::memory_resource;
 
 struct View {
   // Copies the shape and the strides into `arena`. Strides count bytes, and none means C order.

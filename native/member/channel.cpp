@@ -77,9 +77,9 @@ Bytes Channel::peek(size_t most, size_t unit) {
   if (!confirmed() || most == 0) return {};
   const Bytes arrived = guarded([&] { return link->peek(most); });
   // A part of an element counts as received, or the coordinator would take it for lost.
-  count(received, arrived.size() - peeked_, kBytes);
+  if (peeked_ < most) count(received, arrived.size() - peeked_, kBytes);
   peeked_ = arrived.size();
-  return arrived.first(arrived.size() / unit * unit);
+  return arrived.first(arrived.size() & -unit);
 }
 
 void Channel::consume(size_t size) {

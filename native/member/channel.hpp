@@ -30,7 +30,8 @@ class Channel {
   size_t send(Bytes);
   size_t receive(Buffer);
 
-  // Shows a whole number of `unit`s that have arrived, without copying them, until `consume`.
+  // Shows what has arrived, without copying it, until `consume`. That is a whole number of `unit`s,
+  // which is a power of two.
   Bytes peek(size_t most, size_t unit);
   void consume(size_t size);
 

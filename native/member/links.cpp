@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 // How long an idle call spins, and how long it yields, before it sleeps.
 constexpr auto kSpin = 10us, kYield = 1000us, kBackgroundYield = 50us;
 
+constexpr unsigned kFreeSpins = 32;
+
 // How long a call in a subgroup waits for a peer to dial before it dials itself. A peer that has
 // closed the subgroup would never dial, and answering is its only way to say so.
 constexpr auto kAwaitDial = 500ms;
@@ -141,10 +143,13 @@ void Links::rest(Pace& pace) {
     if (++pace.steps % 16 == 0) waiter_.check(Clock::now());
     return;
   }
+  // Most waits are over before it pays to read the clock.
+  const bool may_spin = generation_.sharers() == 1 && !background;
+  if (may_spin && pace.idle_since == Clock::time_point() && ++pace.spins % kFreeSpins) return;
   const auto now = Clock::now();
   if (pace.idle_since == Clock::time_point()) pace.idle_since = now;
   const auto idle = now - pace.idle_since;
-  if (idle < kSpin && generation_.sharers() == 1 && !background) {
+  if (idle < kSpin && may_spin) {
     relax();
   } else if (idle > (background ? kBackgroundYield : kYield) ||
              !backoff_.yield(now, generation_.sharers())) {

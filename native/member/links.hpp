@@ -65,7 +65,7 @@ class Links {
   // What one `drive` remembers between its passes.
   struct Pace {
     Clock::time_point idle_since{};
-    unsigned steps = 0;
+    unsigned steps = 0, spins = 0;
     bool slept = false;
   };
 

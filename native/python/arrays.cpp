@@ -30,7 +30,7 @@ std::optional<Dtype> dtype_of(PyArrayObject* array) {
   return name.ends_with("bfloat16") ? std::optional(Dtype::bf16) : std::nullopt;
 }
 
-bool add_numpy(PyArrayObject* array, Call& call, std::pmr::vector<View>& views) {
+bool add_numpy(PyArrayObject* array, Call& call, ArenaVector<View>& views) {
   const auto dtype = dtype_of(array);
   if (!dtype) return false;
   const size_t axes = PyArray_NDIM(array);
@@ -104,7 +104,7 @@ bool is_true(PyObject* method, PyObject* tensor) {
 
 // Subclasses, which may not keep their values in their own memory, are left to Python. So is any
 // tensor that cannot be used as it lies, since Python's messages say why.
-bool add_tensor(PyObject* object, Call& call, std::pmr::vector<View>& views) {
+bool add_tensor(PyObject* object, Call& call, ArenaVector<View>& views) {
   if (!torch.tensor) find_torch(object);
   if (!torch.exchange || (Py_TYPE(object) != torch.tensor && Py_TYPE(object) != torch.parameter)) {
     return false;
@@ -137,7 +137,7 @@ void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
 }
 
-bool add_view(PyObject* object, Call& call, std::pmr::vector<View>& views) {
+bool add_view(PyObject* object, Call& call, ArenaVector<View>& views) {
   const bool added = PyArray_CheckExact(object)
                          ? add_numpy(reinterpret_cast<PyArrayObject*>(object), call, views)
                          : add_tensor(object, call, views);

@@ -13,7 +13,7 @@ void import_numpy();
 
 // Adds a view of a numpy array or a PyTorch CPU tensor to `views`. Returns false for any other
 // object, which Python code must first convert to one of those.
-bool add_view(PyObject*, Call&, std::pmr::vector<View>& views);
+bool add_view(PyObject*, Call&, ArenaVector<View>& views);
 
 // Returns a numpy array that takes over the result's memory. `hooks.bfloat16()` gives that dtype.
 nb::object to_numpy(Result&, nb::handle hooks);

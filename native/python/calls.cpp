@@ -237,7 +237,7 @@ void PythonCall::read_arrays() {
 }
 
 bool PythonCall::add_views(nb::handle x, nb::handle out) {
-  auto add = [this](nb::handle given, std::pmr::vector<View>& views, nb::object& held) {
+  auto add = [this](nb::handle given, ArenaVector<View>& views, nb::object& held) {
     if (!is_list(given)) return add_view(given.ptr(), *this, views);
     held = nb::tuple(given);  // a copy, so that no other thread can take the arrays away
     const size_t count = PyTuple_GET_SIZE(held.ptr());

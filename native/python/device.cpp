@@ -19,7 +19,7 @@ class PythonDevice final : public Device {
 
   void begin(Call& call) override {
     const Visit visit(*this);
-    auto strided = [](const std::pmr::vector<View>& views) {
+    auto strided = [](const ArenaVector<View>& views) {
       nb::list indices;
       for (const View& view : views) {
         if (!view.contiguous) indices.append(view.index);

@@ -17,6 +17,9 @@ enum Wants : uint8_t {
   kAnyBytes = 4,  // bytes from this peer or from any other; only the coordinator needs to know
 };
 
+// Every link can hold this many bytes for `peek`, without any of them being consumed.
+inline constexpr size_t kAlwaysPeekable = 16 * KiB;
+
 // Methods throw std::system_error when the link is broken.
 class Link {
  public:
@@ -26,8 +29,7 @@ class Link {
   virtual size_t send(Bytes head, Bytes body) = 0;
   virtual size_t receive(Buffer head, Buffer body) = 0;
 
-  // Shows up to `most` bytes that have arrived, where they lie. They stay until they are consumed,
-  // which must be before the next `receive`.
+  // Shows up to `most` bytes that have arrived, where they lie. They stay until they are consumed.
   virtual Bytes peek(size_t most) = 0;
   virtual void consume(size_t size) = 0;
 

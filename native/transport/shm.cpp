@@ -20,6 +20,8 @@ namespace {
 
 constexpr size_t kControlSize = 64 * KiB;  // a whole number of pages on every system
 constexpr size_t kBurst = 64 * KiB;        // published at once, so that the peer starts early
+constexpr size_t kUnreported = 2 * KiB;
+constexpr size_t kClaimed = 192;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 
 // A side sets its `sleeps` and then looks at the other's counter; the other moves its counter and
@@ -29,6 +31,14 @@ struct Side {
   alignas(128) std::atomic<uint64_t> read;
   alignas(128) std::atomic<uint8_t> sleeps;  // Wants
 };
+
+void claim_line(const std::byte* address) {
+#if defined(__x86_64__)
+  asm("prefetchw %0" : : "m"(*address));  // the builtin reads, unless built for newer processors
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 }  // namespace
 
@@ -91,6 +101,9 @@ class SharedLink final : public Link {
     copier_.copy(std::copy_n(head.data(), of_head, at), body.first(size - of_head));
     mine_.written = written_ += size;
     wake(kBytes);
+    // The reader's cache still holds the lines that come next, from the last time round the pipe.
+    // Taking them back now keeps that delay out of the next small send.
+    for (size_t ahead = 63; ahead < kClaimed; ahead += 64) claim_line(at + size + ahead);
     return size;
   }
 
@@ -114,7 +127,10 @@ class SharedLink final : public Link {
   }
 
   void consume(size_t size) override {
-    mine_.read = read_ += size;
+    // The writer needs to hear of room only when the pipe is nearly full, and by then this side has
+    // far more than kUnreported left to read.
+    if ((read_ += size) - reported_ < kUnreported) return;
+    mine_.read = reported_ = read_;
     wake(kRoom);
   }
 
@@ -149,7 +165,7 @@ class SharedLink final : public Link {
   Side& theirs_;
   std::byte* const outbound_;
   const std::byte* const inbound_;
-  uint64_t written_ = 0, read_ = 0, peer_read_ = 0;
+  uint64_t written_ = 0, read_ = 0, reported_ = 0, peer_read_ = 0;
   Copier copier_;
   bool gone_ = false;
 };

@@ -15,6 +15,10 @@ namespace {
 
 constexpr size_t kPeekSize = 256 * KiB;  // small enough to stay in cache until it is reduced
 
+// A short read takes this much, so that a header and the small array behind it cost one system
+// call.
+constexpr size_t kReadAhead = 17 * KiB;
+
 size_t moved(ssize_t result) {
   if (result >= 0) return result;
   if (errno == EAGAIN || errno == EINTR) return 0;
@@ -51,23 +55,26 @@ class TcpLink final : public Link {
   }
 
   size_t receive(Buffer head, Buffer body) override {
-    Message message(head, body);
-    const ssize_t result = recvmsg(socket_.get(), &message.header, MSG_DONTWAIT);
-    if (result == 0) throw std::system_error(ECONNRESET, std::generic_category());
-    return moved(result);
+    const size_t wanted = head.size() + body.size();
+    if (held_.empty()) {
+      if (wanted >= kReadAhead) return read(head, body);
+      fill(kReadAhead);
+    }
+    const Bytes arrived = held_.first(std::min(wanted, held_.size()));
+    const size_t of_head = std::min(arrived.size(), head.size());
+    std::ranges::copy(arrived.first(of_head), head.data());
+    std::ranges::copy(arrived.subspan(of_head), body.data());
+    consume(arrived.size());
+    return arrived.size();
   }
 
   Bytes peek(size_t most) override {
-    const Buffer window = Buffer(window_.get(), std::min(most, kPeekSize));
-    if (held_ < window.size()) held_ += receive({}, window.subspan(held_));
-    return window.first(held_);
+    most = std::min(most, kPeekSize);
+    if (held_.size() < most) fill(most);
+    return held_.first(std::min(most, held_.size()));
   }
 
-  void consume(size_t size) override {
-    std::byte* window = window_.get();
-    held_ -= size;
-    std::memmove(window, window + size, held_);  // less than one element
-  }
+  void consume(size_t size) override { held_ = held_.subspan(size); }
 
   bool before_sleep(uint8_t wants, pollfd& entry) override {
     const short events = (wants & kBytes ? POLLIN : 0) | (wants & kRoom ? POLLOUT : 0);
@@ -76,6 +83,21 @@ class TcpLink final : public Link {
   }
 
  private:
+  size_t read(Buffer head, Buffer body) {
+    Message message(head, body);
+    const ssize_t result = recvmsg(socket_.get(), &message.header, MSG_DONTWAIT);
+    if (result == 0) throw std::system_error(ECONNRESET, std::generic_category());
+    return moved(result);
+  }
+
+  // Reads until the window holds `size` bytes at most.
+  void fill(size_t size) {
+    std::byte* window = window_.get();
+    if (!held_.empty()) std::memmove(window, held_.data(), held_.size());
+    held_ = {window, held_.size()};
+    held_ = {window, held_.size() + read({}, {window + held_.size(), size - held_.size()})};
+  }
+
   struct Message {
     Message(Bytes head, Bytes body)
         : parts{{const_cast<std::byte*>(head.data()), head.size()},
@@ -90,7 +112,7 @@ class TcpLink final : public Link {
   Fd socket_;
   const std::unique_ptr<std::byte[]> window_ =
       std::make_unique_for_overwrite<std::byte[]>(kPeekSize);
-  size_t held_ = 0;
+  Bytes held_;  // the part of the window that has been read and not yet consumed
 };
 
 }  // namespace
