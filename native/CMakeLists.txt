@@ -19,14 +19,20 @@ target_include_directories(engine PUBLIC .)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # Fused multiply-adds would give other bits on other processors.
 target_compile_options(engine PRIVATE ${WARNINGS} -ffp-contract=off)
+# Most of the time that a source file takes to compile would go on the standard library's headers.
+target_precompile_headers(engine PRIVATE <algorithm> <array> <atomic> <chrono> <condition_variable>
+                          <deque> <functional> <list> <map> <memory> <mutex>
+                          <optional> <span> <string> <thread> <vector>)
 
 if(GANGLINE_SANITIZE)
-  set(SANITIZE -O1 -g -fsanitize=${GANGLINE_SANITIZE} -fno-sanitize-recover=all)
+  set(SANITIZE -O1 -g1 -fsanitize=${GANGLINE_SANITIZE} -fno-sanitize-recover=all)
   target_compile_options(engine PUBLIC ${SANITIZE} -D_GLIBCXX_ASSERTIONS)
   target_link_options(engine PUBLIC ${SANITIZE})
   file(GLOB TEST_SOURCES CONFIGURE_DEPENDS ../tests/native/*.cpp)
   add_executable(engine_tests ${TEST_SOURCES})
   target_link_libraries(engine_tests PRIVATE engine)
+  target_compile_options(engine_tests PRIVATE ${WARNINGS})
+  target_precompile_headers(engine_tests PRIVATE <future> <random> ../tests/native/calls.hpp)
   return()
 endif()
 

@@ -1,102 +1,228 @@
-#include <deque>
+#include <cmath>
+#include <set>
 
-#include "harness.hpp"
-#include "member/heartbeat.hpp"
+#include "calls.hpp"
+#include "collective/table.hpp"
 
 namespace gangline {
+namespace {
 
-const std::string kPlacements[] = {"a", "aa", "ab", "aaa", "abc", "aab", "abbaa"};
-constexpr size_t kSeveralChunks = 2 * kChunk / sizeof(float) + 3;
+const std::string kPlacements[] = {"a", "aa", "ab", "aaa", "abc", "aab", "aaaa", "abbaa"};
 
-TEST(all_reduce_at_every_size_and_placement) {
+// Adds the counts on both sides of each change of algorithm between `low` and `high`.
+void find_thresholds(std::set<size_t>& counts, const std::function<Algorithm(size_t)>& pick,
+                     size_t low, size_t high) {
+  if (pick(low) == pick(high)) return;
+  if (high == low + 1) return counts.insert({low, high});
+  find_thresholds(counts, pick, low, (low + high) / 2);
+  find_thresholds(counts, pick, (low + high) / 2, high);
+}
+
+// The thresholds are read from the table, so that tuning it leaves none of them untested.
+std::set<size_t> counts_for(const Gang& gang, Kind kind) {
+  std::set<size_t> counts{0, 1, 7, 16 * KiB / kItem, 20'001};  // 16 KiB is the eager limit
+  if (kind != Kind::all_reduce && kind != Kind::reduce && kind != Kind::broadcast) return counts;
+  std::vector<const Peer*> peers;
+  for (const Peer& peer : gang.peers) peers.push_back(&peer);
+  const Layout layout(peers, 0);
+  const int members = kind == Kind::all_reduce ? layout.team.size() : peers.size();
+  auto pick = [&](size_t count) { return choose(kind, layout, members, count * kItem); };
+  find_thresholds(counts, pick, 0, kChunk / kItem);
+  return counts;
+}
+
+template <class T>
+View view_of(Call& call, T* data, Dtype dtype, int64_t count) {
+  return View(call.arena, data, dtype, {&count, 1});
+}
+
+}  // namespace
+
+TEST(every_collective_on_both_sides_of_each_threshold) {
   for (const auto& hosts : kPlacements) {
-    Gang(hosts).each([](Communicator& lane) {
-      for (size_t count : {0, 1, 1000, 5000, 100'001}) sum_ones(lane, count);
-      sum_ones(lane, 100'001, true);
-      if (lane.size == 3) sum_ones(lane, kSeveralChunks);
-    });
-  }
-}
-
-TEST(pieces_are_gathered_into_chunks_and_scattered_back) {
-  Gang("aab").each([](Communicator& lane) {
-    std::deque<Array<float>> arrays;
-    std::vector<Piece> pieces;
-    for (size_t count : {size_t{3}, size_t{0}, kSeveralChunks, size_t{77}}) {
-      pieces.push_back(arrays.emplace_back(lane, count, 2.f).piece);
-    }
-    HostPayload payload(lane, pieces);
-    call(lane, 0, [&] { all_reduce(lane, payload, reducer_for(Dtype::f32, Op::prod)); });
-    for (auto& array : arrays) EXPECT(array.all(8));
-  });
-}
-
-TEST(broadcast_and_reduce_scatter) {
-  for (const char* hosts : {"aaa", "abc"}) {
-    Gang(hosts).each([](Communicator& lane) {
-      for (size_t count : {size_t{0}, size_t{9}, kChunk / sizeof(int)}) {
-        Array shared(lane, count + 1, lane.me), mine(lane, count + lane.me, 0);
-        std::deque<Array<int>> parts;
-        std::vector<Payload*> inputs;
-        for (int seat = 0; seat < 3; ++seat) {
-          inputs.push_back(&parts.emplace_back(lane, count + seat, seat + lane.me).payload);
+    Gang gang(hosts);
+    gang.each([&](Communicator& world) {
+      unsigned variant = 0;
+      for (Kind kind : kCollectives) {
+        for (size_t count : counts_for(gang, kind)) {
+          for (int i = 0; i < (count < 100 ? 12 : 5); ++i) {
+            collective(world.members, kind, count, variant++)->run(world);
+          }
         }
-        call(lane, count, [&] {
-          agree(lane);
-          broadcast(lane, shared.payload, 2);
-          reduce_scatter(lane, inputs, mine.payload, reducer_for(Dtype::i32, Op::sum));
-        });
-        EXPECT(shared.all(2));
-        EXPECT(mine.all(3 * lane.me + 3));
       }
     });
   }
 }
 
-TEST(posted_and_blocking_calls_take_turns_while_another_lane_runs) {
-  Gang gang("aab");
-  gang.each([&](Communicator& lane) {
-    auto beside = std::async(std::launch::async, [&] { sum_ones(gang.lane(lane.me, 1), 50'000); });
-    Array array(lane, 10'000, 1.f);
-    for (int i = 0; i < 5; ++i) {
-      lane.post(std::packaged_task<void()>([&, number = lane.take_number()] {
-        lane.run(number, signature_of(1), Seconds(60), false, [&] {
-          HostPayload payload(lane, {&array.piece, 1});
-          all_reduce(lane, payload, reducer_for(Dtype::f32, Op::sum));
-        });
-      }));
-      lane.skip(lane.take_number());
-    }
-    sum_ones(lane, 1);
-    EXPECT(array.all(3 * 3 * 3 * 3 * 3));
-    beside.get();
-  });
-}
-
-TEST(calls_that_disagree_never_return) {
-  for (const char* hosts : {"aa", "ab"}) {
-    Gang(hosts).each([](Communicator& lane) {
-      EXPECT(fault_of([&] { sum_ones(lane, 1000 - lane.me); }) == Fault::Kind::mismatch);
+TEST(every_collective_in_a_group_too_large_for_the_direct_algorithms) {
+  for (const char* hosts : {"aaaaaaaaaaaaaaaaa", "abcdefghi", "abacabacc"}) {
+    Gang(hosts).each([](Communicator& world) {
+      for (unsigned variant = 0; Kind kind : kCollectives) {
+        for (size_t count : {1, 2100})
+          collective(world.members, kind, count, ++variant)->run(world);
+      }
     });
   }
 }
 
-TEST(closing_from_another_thread_stops_every_call_at_any_moment) {
-  for (int round = 0; round < 40; ++round) {
-    Gang gang(kPlacements[1 + round % 6]);
-    int ends[2];
-    checked(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "socketpair");
-    Heartbeat heartbeat{Fd(ends[0]), Fd(ends[1]), Seconds(0.004), Seconds(60)};
-    heartbeat.follow(gang.generations[0], Seconds(0.001));
-    std::jthread closer([&] {
-      std::this_thread::sleep_for(std::chrono::milliseconds(round));
-      for (auto& generation : gang.generations) generation->close();
+TEST(reductions_and_broadcasts_of_three_chunks) {
+  for (unsigned variant = 0; const char* hosts : {"aa", "aab"}) {
+    Gang(hosts).each([&](Communicator& world) {
+      for (Kind kind : {Kind::all_reduce, Kind::reduce, Kind::broadcast}) {
+        collective(world.members, kind, kThreeChunks, variant)->run(world);
+      }
     });
-    gang.each([&](Communicator& lane) {
-      const auto fault = fault_of([&] {
-        for (;;) sum_ones(lane, round % 2 ? 10 : 100'000);
-      });
-      EXPECT(fault == Fault::Kind::ended || fault == Fault::Kind::link);
+    ++variant;
+  }
+}
+
+TEST(gathers_and_scatters_of_two_chunks) {
+  Gang("aab").each([](Communicator& world) {
+    for (unsigned variant = 0; Kind kind : {Kind::reduce_scatter, Kind::all_gather, Kind::gather,
+                                            Kind::scatter, Kind::all_to_all}) {
+      collective(world.members, kind, kChunk / kItem, variant++)->run(world);
+    }
+  });
+}
+
+TEST(a_members_own_part_may_lie_inside_the_whole) {
+  for (const char* hosts : {"aa", "abc", "aab"}) {
+    Gang(hosts).each([](Communicator& world) {
+      const int me = world.members.me, size = world.members.size();
+      uint64_t total = 0;
+      for (int rank = 0; rank < size; ++rank) total += seed_of(rank);
+      for (size_t count : {3, 50'000}) {
+        Values whole = pattern(seed_of(me), size * count);
+        TestCall scatter(Kind::reduce_scatter), gather(Kind::all_gather);
+        scatter.has_out = gather.has_out = true;
+        scatter.inputs = gather.outputs = {view_of(scatter, &whole[0], Dtype::u64, whole.size())};
+        scatter.outputs = gather.inputs = {view_of(scatter, &whole[me * count], Dtype::u64, count)};
+        scatter.run(world);
+        gather.run(world);
+        EXPECT(whole == pattern(total, size * count));
+      }
+    });
+  }
+}
+
+TEST(a_mean_of_several_dtypes_has_the_same_bits_everywhere_even_when_compressed) {
+  for (const char* hosts : {"aaa", "abc", "aab"}) {
+    for (size_t count : {5, 100'001}) {
+      for (bool compress : {false, true}) {
+        std::vector<std::vector<float>> floats(3);
+        Gang(hosts).each([&](Communicator& world) {
+          const int me = world.members.me;
+          std::vector<double> doubles;
+          for (size_t i = 0; i < count; ++i) {
+            floats[me].push_back((me + 1) * (i + 0.1f));
+            doubles.push_back(me * 1e6 + i);
+          }
+          TestCall call(Kind::all_reduce);
+          call.op = Op::mean, call.compress = compress;
+          call.inputs = {view_of(call, floats[me].data(), Dtype::f32, 2),
+                         view_of(call, doubles.data(), Dtype::f64, count),
+                         view_of(call, floats[me].data() + 2, Dtype::f32, count - 2)};
+          call.run(world);
+          for (size_t i = 0; i < count; ++i) {
+            EXPECT(doubles[i] == 1e6 + i);
+            EXPECT(std::abs(floats[me][i] / (2 * (i + 0.1)) - 1) < (compress ? 0.02 : 1e-6));
+          }
+        });
+        EXPECT(floats[0] == floats[1] && floats[0] == floats[2]);
+      }
+    }
+  }
+}
+
+TEST(sync_waits_for_the_last_member) {
+  for (const auto& hosts : kPlacements) {
+    std::atomic<size_t> arrivals = 0;
+    Gang(hosts).each([&](Communicator& world) {
+      for (size_t round = 0; round < hosts.size(); ++round) {
+        if (world.members.me == int(round)) std::this_thread::sleep_for(Seconds(0.005));
+        ++arrivals;
+        TestCall(Kind::sync).run(world);
+        EXPECT(arrivals >= (round + 1) * hosts.size());
+      }
+    });
+  }
+}
+
+// Some of these calls never hear from each other. In a real job the coordinator compares their
+// positions, and here they time out.
+TEST(no_member_returns_from_calls_that_disagree) {
+  using Change = CallPtr (*)(const Members&, Kind, size_t count);
+  const Change another_kind = [](const Members& members, Kind kind, size_t count) {
+    return collective(members, kind == Kind::sync ? Kind::all_reduce : Kind(int(kind) + 1), count,
+                      0);
+  };
+  const Change another_root_or_dtype = [](const Members& members, Kind kind, size_t count) {
+    CallPtr call = collective(members, kind, count, has_root(kind));
+    if (has_root(kind)) return call;
+    for (View& view : call->inputs) view.dtype = Dtype::i64;
+    for (View& view : call->outputs) view.dtype = Dtype::i64;
+    call->structure = kind == Kind::sync;
+    return call;
+  };
+  for (int round = 0; const std::string hosts : {"ab", "aaa", "abbc"}) {
+    for (Kind kind : kCollectives) {
+      for (Change change : {another_kind, another_root_or_dtype}) {
+        for (size_t count : {0, 9000}) {
+          const int odd_one = ++round / 2 % hosts.size();
+          Gang(hosts).each([&](Communicator& world) {
+            TestCall(Kind::sync).run(world);
+            const CallPtr call = world.members.me == odd_one
+                                     ? change(world.members, kind, count)
+                                     : collective(world.members, kind, count, 0);
+            call->timeout = Seconds(0.04);
+            const Fault fault = fault_of([&] { world.run(*call); });
+            EXPECT(fault.kind == Fault::Kind::mismatch || fault.kind == Fault::Kind::timeout);
+            EXPECT(fault.call == 2 && world.generation->ended);
+          });
+        }
+      }
+    }
+  }
+}
+
+TEST(a_mismatch_names_both_calls) {
+  for (const char* hosts : {"aa", "ab"}) {
+    Gang(hosts).each([](Communicator& world) {
+      const CallPtr call = collective(world.members, Kind::all_reduce, 100 + world.members.me, 0);
+      const Fault fault = fault_of([&] { call->run(world); });
+      EXPECT(fault.kind == Fault::Kind::mismatch && fault.peer == 1 - world.members.me);
+      EXPECT(says(fault, "rank 0 called all_reduce(uint64[100])"));
+      EXPECT(says(fault, "rank 1 called all_reduce(uint64[101])"));
+    });
+  }
+}
+
+TEST(a_refused_call_uses_up_its_number) {
+  Gang("aa").each([](Communicator& world) {
+    auto make_refused_call = [&] {
+      const CallPtr call = collective(world.members, Kind::broadcast, 4, 0);
+      call->root = 2;
+      EXPECT(is_refused([&] { call->run(world); }));
+    };
+    make_refused_call();
+    collective(world.members, Kind::all_reduce, 4, 0)->run(world);
+    if (world.members.me == 0) make_refused_call();
+    const Fault fault = fault_of([&] { TestCall(Kind::sync).run(world); });
+    EXPECT(fault.kind == Fault::Kind::mismatch && says(fault, "still uses up its number"));
+  });
+}
+
+TEST(an_out_that_cannot_hold_what_the_others_send_is_a_mismatch) {
+  for (const char* hosts : {"aa", "ab"}) {
+    Gang gang(hosts);
+    gang.each([&](Communicator& world) {
+      TestCall call(Kind::all_gather);
+      call.add_input(pattern(seed_of(world.members.me), 10'000));
+      call.add_output(Values(world.members.me ? 20'000 : 19'999));
+      const Fault fault = fault_of([&] { call.run(world); });
+      if (world.members.me == 1) return;
+      EXPECT(fault.kind == Fault::Kind::mismatch && says(fault, "lengths add up to 20000"));
+      gang.generations[1]->end();
     });
   }
 }

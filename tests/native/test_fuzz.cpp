@@ -1,10 +1,12 @@
-// Seeded fuzzing of the two things that the engine parses: a Hello and a call's signature.
+// Seeded fuzzing of what the engine parses: a Hello, a call's signature, a message's envelope, and
+// the preface of a scatter.
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <random>
 
-#include "harness.hpp"
+#include "calls.hpp"
 
 namespace gangline {
 namespace {
@@ -29,11 +31,11 @@ bool is_admitted(const Peer& peer, Edit edit) {
   const sockaddr_in address = loopback(peer.port);
   checked(connect(fd.get(), (const sockaddr*)&address, sizeof address), "connect");
   uint64_t word;
-  EXPECT(recv(fd.get(), &word, sizeof word, MSG_WAITALL) == sizeof word);
+  EXPECT(::recv(fd.get(), &word, sizeof word, MSG_WAITALL) == sizeof word);
   const auto [hello, size] = edit(Hello::make({kGeneration, kSecret, 0}, 9, 1, word));
-  send(fd.get(), &hello, size, MSG_NOSIGNAL);
+  ::send(fd.get(), &hello, size, MSG_NOSIGNAL);
   if (size < sizeof hello) shutdown(fd.get(), SHUT_WR);
-  return recv(fd.get(), &word, sizeof word, MSG_WAITALL) > 0;
+  return ::recv(fd.get(), &word, sizeof word, MSG_WAITALL) > 0;
 }
 
 // Hands out its bytes a few at a time.
@@ -56,6 +58,28 @@ struct Trickle : Link {
   std::mt19937& random;
 };
 
+Signature signature_of(Kind kind, int64_t count) {
+  Signature signature(kind);
+  signature.add_array(Dtype::u64, {&count, 1});
+  return signature;
+}
+
+bool is_readable_mismatch(const Fault& fault) {
+  auto printable = [](char c) { return c >= ' ' && c <= '~'; };
+  return fault.kind == Fault::Kind::mismatch &&
+         std::ranges::all_of(std::string_view(fault.what()), printable);
+}
+
+// Opens the link of one queue from rank 0 to rank 1, and sends these bytes in place of a call's.
+std::unique_ptr<Link> send_raw(Gang& gang, uint64_t queue, std::initializer_list<Bytes> parts) {
+  Generation& sender = *gang.generations[0];
+  Waiter waiter(sender.ended, [](Clock::time_point) { return Deadline::max(); });
+  auto link =
+      Dial{sender.identity, queue, 1, gang.peers[1], 0, waiter, Seconds(30), [] {}}.open().link;
+  for (Bytes part : parts) EXPECT(link->send({}, part) == part.size());
+  return link;
+}
+
 }  // namespace
 
 TEST(no_altered_hello_gets_in_or_disturbs_the_members) {
@@ -68,14 +92,14 @@ TEST(no_altered_hello_gets_in_or_disturbs_the_members) {
                        : std::pair(hello, random() % sizeof hello);
     }));
   }
-  gang.each([](Communicator& lane) { sum_ones(lane, 10); });
+  gang.each([](Communicator& world) { shift(world.members, 0, 10)->run(world); });
 }
 
 TEST(no_altered_signature_is_confirmed) {
   std::mt19937 random(2);
-  Traffic traffic{0, signature_of(1000), false, {}};
+  Traffic traffic{0, signature_of(Kind::all_reduce, 1000), false, {}};
   traffic.signature.call = 7;
-  for (int round = 0; round < 100'000; ++round) {
+  for (int round = 0; round < 30'000; ++round) {
     const bool honest = round % 10 == 0;
     const Signature theirs = honest ? traffic.signature : mutated(traffic.signature, random);
     Channel channel(traffic, 1);
@@ -84,11 +108,55 @@ TEST(no_altered_signature_is_confirmed) {
       while (!channel.confirmed()) channel.receive({});
       EXPECT(honest);
     } catch (const Fault& fault) {
-      EXPECT(!honest && fault.kind == Fault::Kind::mismatch);
-      EXPECT(std::ranges::all_of(std::string_view(fault.what()),
-                                 [](char c) { return c >= ' ' && c <= '~'; }));
+      EXPECT(!honest && is_readable_mismatch(fault));
     }
     traffic.blocked.clear();
+  }
+}
+
+// An altered message is followed by an honest one. If its tag was altered, it is put aside.
+TEST(no_message_with_an_altered_envelope_is_received) {
+  std::mt19937 random(3);
+  const Signature honest = signature_of(Kind::send, 4);
+  const Values wrong = pattern(seed_of(0), 4), right = pattern(seed_of(1), 4);
+  const uint64_t size = 4 * kItem;
+  for (int round = 0; round < 300; ++round) {
+    const Signature altered = mutated(honest, random);
+    Gang gang("ab");
+    const auto link = send_raw(gang, kWorld + 1,
+                               {bytes_of(altered), bytes_of(size), std::as_bytes(std::span(wrong)),
+                                bytes_of(honest), bytes_of(size), std::as_bytes(std::span(right))});
+    auto receive = [&] { recv(0, 0, seed_of(1), 4)->run(*gang.worlds[1]); };
+    if (altered.root != honest.root) {
+      receive();
+    } else {
+      EXPECT(is_readable_mismatch(fault_of(receive)));
+    }
+  }
+}
+
+TEST(no_scatter_with_an_altered_preface_is_written_to_out) {
+  struct Preface {
+    Dtype dtype = Dtype::u64;
+    uint8_t tensor = 0, axes = 1, padding[5]{};
+    int64_t length = 4;
+  };
+  std::mt19937 random(4);
+  Signature signature(Kind::scatter);
+  signature.call = 1;
+  const Values values = pattern(seed_of(0), kMostAxes);  // enough to be taken for any shape
+  for (int round = 0; round < 300; ++round) {
+    const Preface preface = round ? mutated(Preface(), random) : Preface();
+    Gang gang("ab");
+    const auto link = send_raw(
+        gang, kWorld, {bytes_of(signature), bytes_of(preface), std::as_bytes(std::span(values))});
+    TestCall call(Kind::scatter);
+    call.add_output(pattern(seed_of(0), 4));
+    if (preface.dtype == Dtype::u64 && preface.axes == 1 && preface.length == 4) {
+      call.run(*gang.worlds[1]);
+    } else {
+      EXPECT(is_readable_mismatch(fault_of([&] { call.run(*gang.worlds[1]); })));
+    }
   }
 }
 

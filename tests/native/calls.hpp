@@ -1,0 +1,96 @@
+// Calls that own their arrays, and know what those must hold afterwards.
+#pragma once
+
+#include <deque>
+#include <future>
+
+#include "collective/payload.hpp"
+#include "harness.hpp"
+
+namespace gangline {
+
+using Values = std::vector<uint64_t>;
+
+inline constexpr size_t kItem = sizeof(uint64_t);
+inline constexpr size_t kThreeChunks = 2 * kChunk / kItem + 3;  // in elements
+
+// Values that differ by seed and by position. The sum of two patterns is the pattern of the sum of
+// their seeds, so a reduction is cheap to check.
+Values pattern(uint64_t seed, size_t count, size_t first = 0);
+uint64_t seed_of(uint64_t a, uint64_t b = 0, uint64_t c = 0);
+
+enum class Storage { contiguous, strided, reversed, swapped };
+inline constexpr int kStorages = 4;
+
+// An array with one axis. Its memory is a heap block of its own, so ASan sees any stray access.
+class Array {
+ public:
+  Array(const Values&, Storage);
+
+  View view(Call&);
+  bool holds(const Values&) const;  // and the gaps between its elements are as they were
+
+  Values expected;  // at first, the values that it was made from
+
+ private:
+  size_t place_of(size_t index) const;
+  uint64_t stored(uint64_t value) const;
+
+  const size_t count_;
+  const Storage storage_;
+  Values memory_;
+};
+
+class TestCall final : public Call {
+ public:
+  explicit TestCall(Kind what) : Call(what) { timeout = Seconds(60); }
+  ~TestCall();  // if a test fails while this is pending, it ends the generation and waits
+
+  Array& add_input(const Values&, Storage = Storage::contiguous);
+  // The call must fill this array with `expected`.
+  Array& add_output(Values expected, Storage = Storage::contiguous);
+
+  // `run` and `wait` throw the call's error, and otherwise check every array.
+  void run(Communicator&);
+  void submit(Communicator&);
+  void wait();
+
+  std::deque<Array> arrays;
+  std::vector<Values> expected_results;
+
+ private:
+  void on_done() override;
+  void check();
+
+  std::promise<void> promise_;
+  std::future<void> done_;
+  std::shared_ptr<Generation> generation_;
+};
+
+using CallPtr = std::unique_ptr<TestCall>;
+
+// Where a collective puts its result.
+enum class Form {
+  plain,     // in place for a reduction or a broadcast, and else in new arrays
+  out,       // in one array that the caller gives
+  out_list,  // as `out`, but with a list of arrays wherever the kind of call takes one
+};
+inline constexpr int kForms = 3;
+
+inline constexpr Kind kCollectives[] = {Kind::all_reduce,     Kind::reduce,     Kind::broadcast,
+                                        Kind::all_gather,     Kind::gather,     Kind::scatter,
+                                        Kind::reduce_scatter, Kind::all_to_all, Kind::sync};
+
+// One member's part of a collective on arrays of about `count` elements. Where lengths may differ
+// between members, they do. All members give the same `variant`, which picks the data and the root.
+// It also picks each member's Storage and Form, which need not agree.
+CallPtr collective(const Members&, Kind, size_t count, unsigned variant);
+
+// The message `pattern(seed, count)`.
+CallPtr send(int to, int tag, uint64_t seed, size_t count, Storage = Storage::contiguous);
+CallPtr recv(int from, int tag, uint64_t seed, size_t count, Storage = Storage::contiguous);
+
+// Sends to the next rank and receives from the previous one.
+CallPtr shift(const Members&, int tag, size_t count, Storage = Storage::contiguous);
+
+}  // namespace gangline
