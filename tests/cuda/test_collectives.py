@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import gangline
-from tests.support.arrays import DTYPES, PLACEMENTS, assert_reduced, operators_for, sample
+from tests.support.arrays import (
+    DTYPES,
+    PLACEMENTS,
+    assert_reduced,
+    assert_same,
+    operators_for,
+    sample,
+)
 
 LONG = (20 << 20) // 4 + 3  # elements of 4 bytes in two and a half chunks
 
@@ -136,3 +143,79 @@ def test_a_mismatch_is_found_as_on_the_host(gang, make_gpu):
         group.all_reduce(make_gpu().put(ramp(0, LONG - group.rank)))
 
     assert all(isinstance(error, gangline.CallMismatch) for error in gang.outcomes(2, member))
+
+
+@pytest.mark.parametrize("length", [0, 6, 20_000, pytest.param(LONG // 2, marks=pytest.mark.slow)])
+def test_the_rooted_calls_and_out_with_strided_views(gang, make_gpu, length):
+    def member(group):
+        gpu, rank = make_gpu(), group.rank
+        xs = [ramp(10 * other, length) for other in range(3)]
+
+        def view(values):
+            return gpu.put(np.repeat(values, 2))[::2]
+
+        def check(got, want, out):
+            assert out is None or got is out
+            assert_same(gpu.get(got), want)
+
+        x = view(xs[rank])
+        # Each member gives a strided `out` in one turn, and none in the other.
+        for gives_out in (rank % 2, not rank % 2):
+            part, whole = (view(ramp(7, n * length)) if gives_out else None for n in (1, 3))
+            reduced = group.reduce(x if gives_out or rank != 1 else view(xs[1]), root=1, out=part)
+            gathered = group.gather(x, 1, out=whole)
+            if rank == 1:
+                check(reduced, sum(xs), part)
+                check(gathered, np.concatenate(xs), whole)
+            else:
+                assert reduced is gathered is None
+            check(group.all_gather_async(x, out=whole).result(), np.concatenate(xs), whole)
+            check(group.reduce_scatter([x, x, x], out=part), sum(xs), part)
+
+            got = group.scatter([view(each) for each in xs] if rank == 2 else None, 2, out=part)
+            # Without `out`, nothing tells a member that it should use a GPU.
+            assert_same(gpu.get(got) if gives_out or rank == 2 else got, xs[rank])
+
+            outs = [view(ramp(7, length)) for _ in range(3)] if gives_out else None
+            for source, got in enumerate(group.all_to_all([x, x, x], out=outs)):
+                check(got, xs[source], outs and outs[source])
+        assert_same(gpu.get(x), xs[rank])
+
+    gang(3, member)
+
+
+def test_numbers_beside_gpu_arrays(gang, make_gpu):
+    def member(group):
+        gpu, rank = make_gpu(), group.rank
+        x, y = gpu.put(ramp(rank, 9)), gpu.put(ramp(rank, 8).astype(float))[::2]
+        got = group.all_reduce({"count": rank + 1, "grads": [x, y], "loss": rank + 0.25})
+        assert (got["count"], got["loss"]) == (3, 1.5) and got["grads"][0] is x
+        assert_same(gpu.get(x), 2 * ramp(0, 9) + 1)
+        assert gpu.get(y).tolist() == [1, 5, 9, 13]
+
+        z = gpu.put(ramp(rank, 9))
+        assert group.broadcast((z, rank + 5), 1)[1] == 6
+        assert_same(gpu.get(z), ramp(1, 9))
+        with pytest.raises(OverflowError):
+            group.all_reduce([x, 2**62])
+
+    gang(2, member)
+
+
+@pytest.mark.parametrize("length", [6, LONG])
+def test_tagged_messages_and_sendrecv(gang, make_gpu, length):
+    def member(group):
+        gpu, rank, other = make_gpu(), group.rank, 1 - group.rank
+        x, out = gpu.put(ramp(rank, length)), gpu.put(ramp(7, 2 * length))[::2]
+        for peer in (other, rank):
+            assert_same(gpu.get(group.sendrecv(x, peer, out, peer)), ramp(peer, length))
+
+        late = gpu.put(ramp(7, length))
+        gpu.fill_late(late, 40 + rank)
+        sends = [group.send_async(late, other, tag=1), group.send_async(x[::-1], other, tag=2)]
+        assert group.recv_any(out, tag=2) == other  # which sets the first message aside
+        assert_same(gpu.get(out), ramp(other, length)[::-1])
+        assert (gpu.get(group.recv(out, other, tag=1)) == 40 + other).all()
+        assert [send.result() for send in sends] == [None, None]
+
+    gang(2, member)

@@ -55,3 +55,15 @@ def assert_reduced(got, inputs, op):
     limits = ml_dtypes.finfo(dtype)
     bound = len(inputs) * (float(limits.eps) * scale + float(limits.smallest_subnormal))
     assert (np.abs(got.astype(wide.dtype) - want) <= bound).all(), (op, dtype, got.shape)
+
+
+def ramp(rank, length=5, dtype=np.int64):
+    """Values that differ by rank and by position."""
+    return (np.arange(length) * 100 + rank).astype(dtype)
+
+
+def assert_same(got, want):
+    """Compares bits, whatever the layout and byte order of `got`."""
+    got = got.astype(got.dtype.newbyteorder("=")) if not got.dtype.isnative else got
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert got.tobytes() == want.tobytes(), (got, want)

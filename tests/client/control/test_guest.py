@@ -165,17 +165,19 @@ def test_a_signal_handler_may_abort_or_close(gang, wait, method, reason):
     verdict([other], reason, 0)
 
 
+def interrupt_at(step):
+    """Returns a profile function that raises as Ctrl-C would, at the given step."""
+    steps = itertools.count()
+
+    def profile(frame, event, argument):
+        # Python runs signal handlers as a function starts, and as a built-in one returns.
+        if event in ("call", "c_return") and next(steps) == step:
+            raise KeyboardInterrupt
+
+    return profile
+
+
 def test_an_interrupt_at_any_step_of_a_call_never_strands_the_group():
-    def interrupt_at(step):
-        steps = itertools.count()
-
-        def profile(frame, event, argument):
-            # Python runs signal handlers as a function starts, and as a built-in one returns.
-            if event in ("call", "c_return") and next(steps) == step:
-                raise KeyboardInterrupt
-
-        return profile
-
     for step in itertools.count():
         with gangline.join() as group:
             try:
@@ -190,6 +192,36 @@ def test_an_interrupt_at_any_step_of_a_call_never_strands_the_group():
             except GroupAborted as error:
                 assert error.reason == "raised" and "KeyboardInterrupt" in str(error), step
     assert step > 20
+
+
+POSTS = {
+    "array": lambda group: group.all_reduce_async(np.ones(3)),
+    "container": lambda group: group.all_reduce_async({"n": 1}),
+    "message": lambda group: group.sendrecv_async(np.ones(3), 0, np.ones(3), 0),
+}
+
+
+@pytest.mark.parametrize("post", POSTS)
+def test_an_interrupt_at_any_step_of_posting_a_call_never_strands_the_group(gang, post):
+    def member():
+        for step in itertools.count():
+            with gangline.join() as group:
+                try:
+                    sys.setprofile(interrupt_at(step))
+                    POSTS[post](group)
+                    sys.setprofile(None)
+                    return step
+                except KeyboardInterrupt:
+                    pass
+                except RuntimeError as error:  # which Thread.start makes of an ill-timed interrupt
+                    assert isinstance(error.__context__, KeyboardInterrupt), step
+                try:
+                    POSTS[post](group).result(5)
+                    assert group.all_reduce(2, timeout=5) == 2
+                except GroupAborted as error:
+                    assert error.reason == "raised" and "KeyboardInterrupt" in str(error), step
+
+    assert gang.spawn(member).result() > 20
 
 
 def test_forked_helpers_are_harmless_and_hide_no_death(gang):

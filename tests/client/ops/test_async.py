@@ -135,7 +135,32 @@ def test_every_call_can_be_awaited_and_runs_in_the_order_started(gang):
     assert [each.result() for each in start_async(gang, 2, member)] == [(1, 1)] * 2
 
 
-@pytest.mark.parametrize("call", ["all_reduce", "exchange"])
+def test_the_rooted_calls_and_tagged_messages_can_be_awaited(gang):
+    async def member(group):
+        rank, other, x = group.rank, 1 - group.rank, np.array([group.rank + 1, 10])
+        anyones, outs = np.zeros(2, int), [np.zeros(2, int) for _ in range(2)]
+        results = await asyncio.gather(
+            group.recv_any(anyones, tag=2),
+            group.recv(np.zeros(2, int), other, tag=1),
+            group.reduce(x, "max", 1, out=outs[0], timeout=60),
+            group.gather(x, 1),
+            group.scatter([x, -x], 1, out=outs[1]),
+            group.all_reduce({"n": rank + 1}),
+            group.sendrecv(3 * x, other, np.zeros(2, int), other, tag=3),
+            group.sync(),
+            group.send(x, other, tag=1),
+            group.send(2 * x, other, tag=2),
+        )
+        assert results[4] is outs[1] and (rank == 0 or results[2] is outs[0])
+        return [np.array(result).tolist() for result in [anyones, *results[:7]]]
+
+    assert [each.result() for each in start_async(gang, 2, member)] == [
+        [[4, 20], 1, [2, 10], None, None, [2, 10], {"n": 3}, [6, 30]],
+        [[2, 20], 0, [1, 10], [2, 10], [1, 10, 2, 10], [-2, -10], {"n": 3}, [3, 30]],
+    ]
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "exchange", "recv_any"])
 def test_cancelling_a_call_aborts_the_generation(gang, call):
     async def member(group):
         if group.rank == 0:
