@@ -26,8 +26,8 @@ SENDRECV: int
 class Fault(Exception):
     """Why a call stopped, as this member saw it.
 
-    Its args are the reason (link, mismatch, timeout, aborted or ended), a message, the peer, the
-    id of the queue, the call's number, and the ranks that a message call was waiting for.
+    Its args are the reason (link, mismatch, closed, timeout, aborted or ended), a message, and
+    then the `peer`, `lane`, `call`, `members` and `awaited` of the protocol's `Report`.
     """
 
 class Communicator:

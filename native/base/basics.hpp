@@ -38,6 +38,7 @@ struct Fault : std::runtime_error {
   enum class Kind {
     link,       // a connection to a peer broke
     mismatch,   // a peer made another call than this member
+    closed,     // a peer has closed the subgroup in which this member needs it
     timeout,    // the call outlasted its timeout
     exhausted,  // this member or a peer has no file descriptor left
     ended,      // the generation has ended for a reason that is known elsewhere
@@ -50,6 +51,7 @@ struct Fault : std::runtime_error {
   int peer;  // a rank of the whole group, or -1
   // The id of the queue in which it happened, and the number of the call there.
   uint64_t queue = 0, call = 0;
+  std::optional<std::vector<int>> members;  // of that queue, if it is a subgroup's
   // For a send or a receive that timed out: the ranks that it was waiting for.
   std::optional<std::vector<int>> awaited;
 };

@@ -178,6 +178,7 @@ bool Mailbox::read_envelope(Peer& peer) {
     peer.broken = std::current_exception();
     peer.channel.await(kAnyBytes);
     peer.channel.link.reset();
+    if (++broken_ == members_.size() - 1) throw;
   }
   return in.envelope_done == sizeof(Envelope);
 }

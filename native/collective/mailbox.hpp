@@ -88,6 +88,7 @@ class Mailbox final : public Queue {
   std::list<Call*> receives_;  // that no message has matched, oldest first
   size_t from_anyone_ = 0;     // how many of those are `recv_any`
   unsigned first_ = 0;         // rotates, so that `recv_any` starves no peer
+  int broken_ = 0;             // how many peers' links have closed
   std::list<Unexpected> unexpected_;
   Call* own_ = nullptr;
 };

@@ -13,9 +13,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr const char* kLimitAdvice =
-    "; raise it with ulimit -n, or close the subgroups that are no longer needed";
-
 // This clock is several times cheaper to read than Clock, and lags it by up to one tick.
 constexpr auto kClockTick = 10ms;
 
@@ -38,7 +35,8 @@ Fault own_descriptor_limit() {
   rlimit limit;
   getrlimit(RLIMIT_NOFILE, &limit);
   return {Fault::Kind::exhausted, "could not open a link, since it has reached its limit of " +
-                                      std::to_string(limit.rlim_cur) + " open file descriptors"};
+                                      std::to_string(limit.rlim_cur) + " open file descriptors" +
+                                      kLimitAdvice};
 }
 
 }  // namespace
@@ -99,6 +97,7 @@ bool Queue::may_drive(const Call& call) const {
 // sleep, it ends the generation and returns that error, but only once no driver holds the call.
 std::exception_ptr Queue::see_through(Call& call, Lock& lock) {
   std::exception_ptr error;
+  Clock::time_point next_check{};
   for (Seconds waited{}; call.state != Call::State::done;) {
     if (generation_.ended && call.state == Call::State::queued) {
       finish(call, std::make_exception_ptr(generation_ended()));
@@ -109,16 +108,20 @@ std::exception_ptr Queue::see_through(Call& call, Lock& lock) {
       drive(call, lock);
       break;
     }
-    if (followers_.wait_for(lock, Waiter::kNap) == std::cv_status::no_timeout || error) continue;
+    if (next_check == Clock::time_point()) next_check = Clock::now() + Waiter::kNap;
+    followers_.wait_until(lock, next_check);
+    if (Clock::now() < next_check) continue;
+    next_check = {};
+    if (error) continue;
     try {
       // Once the call has started, its driver watches the deadline.
-      if (call.state == Call::State::queued && (waited += Waiter::kNap) >= call.timeout) {
+      if (call.state == Call::State::queued && !may_drive(call) &&
+          (waited += Waiter::kNap) >= call.timeout) {
         const Position ahead = describe(Clock::now());
         Fault fault(Fault::Kind::timeout,
                     "timed out behind an earlier call, which is " + ahead.description);
-        fault.queue = id_, fault.call = ahead.call;
         if (!in_order_) fault.awaited.emplace();
-        throw fault;
+        std::rethrow_exception(record(fault, ahead.call));
       }
       lock.unlock();
       Waiter::interrupt();
@@ -154,14 +157,18 @@ void Queue::drive(Call& own, Lock& lock) {
     }
     advance(own);
   } catch (...) {
-    error = explain(std::current_exception(), own.signature.call);
+    error = std::current_exception();
+  }
+  try {
+    if (error) error = explain(error, own.signature.call);
+  } catch (...) {
+    error = std::current_exception();  // Ctrl-C, while it asked the peer
   }
 
   lock.lock();
   const bool failed = bool(error);
   if (failed) abandon_started_calls(lock);
-  // The call with the cause is finished first, so that its owner reports the cause before the owner
-  // of any other call starts to wait for the coordinator's verdict.
+  // The call with the cause is finished first, so that its future is settled first.
   finish(own, std::move(error));
   if (failed || generation_.ended) {
     generation_.ended = true;
@@ -233,28 +240,23 @@ void Queue::complete(Call& call) {
 
 // Adds to an error what the coordinator and the user need to know.
 std::exception_ptr Queue::explain(std::exception_ptr error, uint64_t call) {
-  auto placed = [&](Fault fault) {
-    fault.queue = id_, fault.call = call;
-    if (fault.kind == Fault::Kind::exhausted) {
-      static_cast<std::runtime_error&>(fault) =
-          std::runtime_error(fault.what() + std::string(kLimitAdvice));
-    }
-    return std::make_exception_ptr(fault);
-  };
   try {
-    try {
-      std::rethrow_exception(error);
-    } catch (const Fault& fault) {
-      if (fault.kind == Fault::Kind::link) resources_->links.explain_broken_link(fault.peer);
-      throw;
-    }
+    std::rethrow_exception(error);
   } catch (const Fault& fault) {
-    return placed(fault);
+    const bool broken = fault.kind == Fault::Kind::link;
+    return record(broken ? resources_->links.explain_broken_link(fault) : fault, call);
   } catch (const std::system_error& failure) {
-    return is_descriptor_limit(failure.code().value()) ? placed(own_descriptor_limit()) : error;
+    if (is_descriptor_limit(failure.code().value())) return record(own_descriptor_limit(), call);
   } catch (...) {
-    return std::current_exception();
   }
+  return error;
+}
+
+std::exception_ptr Queue::record(Fault fault, uint64_t call) {
+  fault.queue = id_, fault.call = call;
+  if (members_.subgroup) fault.members = members_.ranks;
+  generation_.note_fault(fault);
+  return std::make_exception_ptr(fault);
 }
 
 void Queue::abandon_started_calls(Lock& lock) {

@@ -86,6 +86,7 @@ class Queue : public QueueHandle {
   void start_calls(Call* only);
   void start(Call&, Clock::time_point now);
   std::exception_ptr explain(std::exception_ptr, uint64_t call);
+  std::exception_ptr record(Fault, uint64_t call);
   void abandon_started_calls(Lock&);
   std::exception_ptr see_through(Call&, Lock&);
   void finish(Call&, std::exception_ptr);

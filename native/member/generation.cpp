@@ -87,6 +87,16 @@ void Generation::end() {
   for (const auto& queue : queues()) queue->wake();
 }
 
+void Generation::note_fault(const Fault& fault) {
+  std::lock_guard lock(mutex_);
+  if (!first_fault_ && !ended) first_fault_ = fault;
+}
+
+std::optional<Fault> Generation::first_fault() {
+  std::lock_guard lock(mutex_);
+  return first_fault_;
+}
+
 void Generation::close() {
   end();
   for (const auto& queue : queues()) queue->stop();

@@ -54,6 +54,11 @@ class Generation final : public LinkReceiver, public std::enable_shared_from_thi
   // from the coordinator and do not see a cascade of closed sockets.
   void end();
 
+  // Keeps the first fault of any call. The owner of that call may be slow to look at it, so
+  // whichever call next finds the generation ended reports it to the coordinator.
+  void note_fault(const Fault&);
+  std::optional<Fault> first_fault();
+
   // Ends the generation and frees its links and threads. Calls may still be on their way out.
   void close();
 
@@ -88,6 +93,7 @@ class Generation final : public LinkReceiver, public std::enable_shared_from_thi
   std::mutex mutex_;  // guards the rest, and is never held while a queue's method runs
   std::map<uint64_t, Entry> entries_;
   std::deque<Position> closed_;
+  std::optional<Fault> first_fault_;
 };
 
 }  // namespace gangline

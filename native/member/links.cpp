@@ -31,7 +31,7 @@ void relax() {
 }
 
 Fault subgroup_closed(int peer, int me) {
-  return {Fault::Kind::mismatch,
+  return {Fault::Kind::closed,
           "rank " + std::to_string(peer) + " has closed or dropped a subgroup, and rank " +
               std::to_string(me) + " is in a call on it that needs that member",
           peer};
@@ -101,18 +101,19 @@ void Links::open(Channel& channel) {
   } else if (outcome.answer == Answer::exhausted) {
     throw Fault(Fault::Kind::exhausted,
                 "could not open a link to rank " + std::to_string(channel.peer) +
-                    ", which has reached its limit on open file descriptors");
+                    ", which has reached its limit on open file descriptors" + kLimitAdvice);
   }
 }
 
-void Links::explain_broken_link(int peer) {
-  if (!members_.subgroup) return;
+Fault Links::explain_broken_link(const Fault& broken) {
   try {
-    if (call_peer(peer, 0, [] {}).answer != Answer::closed) return;
+    if (members_.subgroup && call_peer(broken.peer, 0, [] {}).answer == Answer::closed) {
+      return subgroup_closed(broken.peer, traffic.rank);
+    }
   } catch (const std::runtime_error&) {
-    return;  // the peer is out of reach, or the call's time is up, so the broken link stands
+    // The peer is out of reach, or the call's time is up, so the broken link stands.
   }
-  throw subgroup_closed(peer, traffic.rank);
+  return broken;
 }
 
 void Links::collect() {

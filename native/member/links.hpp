@@ -18,6 +18,9 @@ namespace gangline {
 // The id of the whole group's queue of collectives.
 inline constexpr uint64_t kWorld = 0;
 
+inline constexpr const char* kLimitAdvice =
+    "; raise it with ulimit -n, or close the subgroups that are no longer needed";
+
 // The members of a communicator.
 struct Members {
   std::vector<int> ranks;  // for each of its ranks, that member's rank in the whole group
@@ -43,8 +46,9 @@ class Links {
     if (!channel.link && !channel.dialled) open(channel);
   }
 
-  // Throws a Fault that says so, if this link broke because the peer has closed the subgroup.
-  void explain_broken_link(int peer);
+  // Asks the peer whether the link broke because it has closed the subgroup. Returns a Fault that
+  // says so, or else the one that it was given.
+  Fault explain_broken_link(const Fault&);
 
   // Calls `step`, which tries its channels without blocking, until it returns true.
   template <class Step>

@@ -106,9 +106,7 @@ bool is_true(PyObject* method, PyObject* tensor) {
 // tensor that cannot be used as it lies, since Python's messages say why.
 bool add_tensor(PyObject* object, Call& call, ArenaVector<View>& views) {
   if (!torch.tensor) find_torch(object);
-  if (!torch.exchange || (Py_TYPE(object) != torch.tensor && Py_TYPE(object) != torch.parameter)) {
-    return false;
-  }
+  if (!torch.exchange || !is_torch_tensor(object)) return false;
   if (is_true(torch.is_neg, object)) return false;
   DlTensor tensor;
   if (torch.exchange->describe(object, &tensor) != 0) return PyErr_Clear(), false;
@@ -135,6 +133,10 @@ bool add_tensor(PyObject* object, Call& call, ArenaVector<View>& views) {
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+bool is_torch_tensor(PyObject* object) {
+  return Py_TYPE(object) == torch.tensor || Py_TYPE(object) == torch.parameter;
 }
 
 bool add_view(PyObject* object, Call& call, ArenaVector<View>& views) {

@@ -15,6 +15,8 @@ void import_numpy();
 // object, which Python code must first convert to one of those.
 bool add_view(PyObject*, Call&, ArenaVector<View>& views);
 
+bool is_torch_tensor(PyObject*);  // of a kind that `add_view` takes
+
 // Returns a numpy array that takes over the result's memory. `hooks.bfloat16()` gives that dtype.
 nb::object to_numpy(Result&, nb::handle hooks);
 

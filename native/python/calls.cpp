@@ -69,16 +69,16 @@ void check_form(nb::handle value, Form form, Kind kind) {
 }
 
 nb::object exception_for(const Fault& fault) {
-  constexpr const char* kKinds[] = {"link", "mismatch", "timeout", "aborted", "ended"};
-  nb::object awaited = nb::none();
-  if (fault.awaited) {
-    nb::list ranks;
-    for (int rank : *fault.awaited) ranks.append(rank);
-    awaited = ranks;
-  }
+  constexpr const char* kKinds[] = {"link", "mismatch", "closed", "timeout", "aborted", "ended"};
+  auto listed = [](const std::optional<std::vector<int>>& ranks) -> nb::object {
+    if (!ranks) return nb::none();
+    nb::list list;
+    for (int rank : *ranks) list.append(rank);
+    return list;
+  };
   return nb::handle(fault_type)(kKinds[size_t(fault.kind)], fault.what(),
                                 fault.peer < 0 ? nb::none() : nb::cast(fault.peer), fault.queue,
-                                fault.call, awaited);
+                                fault.call, listed(fault.members), listed(fault.awaited));
 }
 
 [[noreturn]] void raise(nb::handle exception) {
@@ -121,6 +121,7 @@ PyObject* submit_method(PyObject* self, PyObject* const* arguments, Py_ssize_t c
     const nb::object owned = nb::cast(call, nb::rv_policy::take_ownership);
     try {
       call->read({arguments + 2, arguments + count});
+      call->hold_storage();
       future.attr("_call") = owned;
       call->submit(future);
     } catch (const std::exception&) {
@@ -262,6 +263,19 @@ void PythonCall::run() {
   error = std::move(failure);
 }
 
+// A tensor does not keep its memory alive if the program gives it other memory, as `model.to` does.
+void PythonCall::hold_storage() {
+  if (converted_.is_valid() || kind == Kind::control) return;  // numpy views hold theirs
+  nb::list storages;
+  auto hold = [&](nb::handle array) {
+    if (is_torch_tensor(array.ptr())) storages.append(array.attr("untyped_storage")());
+  };
+  for (auto [given, list] : {std::pair(x_, held_[0]), std::pair(out_, held_[1])}) {
+    for (nb::handle array : list.is_valid() ? list : nb::object(nb::make_tuple(given))) hold(array);
+  }
+  storages_ = std::move(storages);
+}
+
 void PythonCall::submit(nb::handle future) {
   if (!communicator_.completions->expect()) {
     communicator_.engine->submit(*this);  // the member has closed, so this fails at once
@@ -323,7 +337,7 @@ nb::object PythonCall::explain(std::exception_ptr failure) const {
     exception = nb::borrow(raised.value());
     if (refused_) return exception;
   } catch (const Fault& fault) {
-    exception = exception_for(fault);
+    exception = exception_for(communicator_.engine->generation->first_fault().value_or(fault));
   } catch (const std::bad_alloc&) {
     exception = nb::handle(PyExc_MemoryError)();
   } catch (const std::exception& other) {

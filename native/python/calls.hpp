@@ -42,6 +42,7 @@ class PythonCall final : public Call {
   void read(std::span<PyObject* const> arguments);
 
   void run();
+  void hold_storage();  // before `submit`
   void submit(nb::handle future);
 
   // Returns what the finished call gives, or throws what it raises.
@@ -64,8 +65,9 @@ class PythonCall final : public Call {
   PythonCommunicator& communicator_;
   nb::object x_, out_;
   std::array<nb::object, 2> held_;  // the arrays that the views show
-  nb::object converted_;            // what Python made of arguments that the engine cannot read
-  nb::object value_;                // that a call through the coordinator returned
+  nb::object storages_;
+  nb::object converted_;  // what Python made of arguments that the engine cannot read
+  nb::object value_;      // that a call through the coordinator returned
   std::unique_ptr<Device> device_;
   bool refused_ = false;  // Python code raised for a bad argument
   PyObject* future_ = nullptr;

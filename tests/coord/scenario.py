@@ -10,7 +10,7 @@ from gangline_coord.protocol import codec
 from gangline_coord.protocol import messages as m
 
 STEP = 0.1  # seconds between beats
-MAILBOX = 99
+MAILBOX = m.WORLD_MAILBOX
 
 
 def task(pid, host="a", address="10.0.0.1", machine="kernel/a", **fields):

@@ -146,19 +146,19 @@ class Membership:
                 Report(self._id, "raised", _clip(f"raised {summary}"), _clip(detail))
             )
 
-    def explain(self, members: list[int] | None, error: BaseException) -> BaseException:
-        """Ends the generation because `error` stopped a call, and returns what the call raises.
-
-        `members` are the ranks of the call's subgroup, or None for the whole group.
-        """
+    def explain(self, error: BaseException) -> BaseException:
+        """Ends the generation because `error` stopped a call, and returns what the call raises."""
         if not isinstance(error, _native.Fault):
             self.raised(error)
             return error
-        reason, message, peer, queue, call, awaited = error.args
+        reason, message, *where = error.args
+        if reason == "closed":
+            # The peer may have closed the subgroup while an exception unwound its stack. That
+            # exception is then the first cause, so give it time to reach the coordinator.
+            self._verdict.wait(2 * self.formed.beat)
+            reason = "mismatch"
         if reason != "ended":
-            self._report_failure(
-                Report(self._id, reason, message, "", peer, queue, call, members, awaited)
-            )
+            self._report_failure(Report(self._id, reason, message, "", *where))
         return self.error()
 
     def _report_failure(self, report: Report) -> None:

@@ -45,7 +45,7 @@ def convert(
         raise ValueError("out must have the same keys and nesting as the input")
 
     copies = {
-        index: values.copy_of(leaf, op if reduces else None, checked=out is None)
+        index: values.copy_of(leaf, op if reduces else None)
         for index, leaf in enumerate(given.leaves)
         if containers and (values.is_number(leaf) or (out is None and is_jax(leaf)))
     }
@@ -55,9 +55,12 @@ def convert(
     arrays = [copies[i].array if i in copies else next(in_order) for i in range(len(originals))]
     for array in arrays:
         _check_dtype(array.dtype)
-    # Estimates exist only in a call without `out`, so they can go last and count as inputs.
+    # Estimates count as further inputs, which are reduced in place even in a call with `out`.
     estimates = [copy.estimate for copy in copies.values() if copy.estimate is not None]
-    arrays += estimates
+    count = len(given.leaves) + len(estimates)
+    arrays[len(given.leaves) : len(given.leaves)] = estimates
+    if out is not None:
+        arrays += estimates
 
     device = None
     if gpu:
@@ -69,7 +72,6 @@ def convert(
     def result() -> Any:
         return given.rebuild({index: copy.value() for index, copy in copies.items()})
 
-    count = len(given.leaves) + len(estimates)
     tensors = bool(originals) and is_tensor(originals[0])
     return Converted(arrays[:count], arrays[count:], given.structure, tensors, device, result)
 

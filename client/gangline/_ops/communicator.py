@@ -21,9 +21,9 @@ class _Hooks:
     """The Python code that the engine may call. It does not refer to the Communicator, so that a
     subgroup is freed as soon as the program drops it."""
 
-    def __init__(self, membership: Membership, members: list[int] | None) -> None:
+    def __init__(self, membership: Membership) -> None:
         self.convert = partial(arrays.convert, membership)
-        self.explain = partial(membership.explain, members)
+        self.explain = membership.explain
         self.request_peers = membership.request_peers
         self.as_tensor = _libraries.as_tensor
         self.bfloat16 = _libraries.bfloat16
@@ -42,7 +42,7 @@ class Communicator:
         self.barriers = 0
         self.spares = membership.formed.spares  # at the last barrier or exchange
         self._settler = settler
-        hooks = _Hooks(membership, self.subgroup)
+        hooks = _Hooks(membership)
         self.engine = _native.Communicator(
             membership.engine, id_, members, settler.completions, hooks
         )
@@ -63,4 +63,4 @@ class Communicator:
     def submit(self, *call: Any) -> Future[Any]:
         """Starts a call in the background. It takes the arguments of `engine.run`."""
         self._settler.start()
-        return self.engine.submit(CallFuture(), *call)
+        return self.engine.submit(CallFuture(self._settler), *call)

@@ -17,8 +17,9 @@ T = TypeVar("T")
 class CallFuture(Future[T]):
     _call: _native.PendingCall | None = None  # the engine sets this as it takes the call
 
-    def __init__(self) -> None:
+    def __init__(self, settler: "Settler") -> None:
         super().__init__()
+        self._settler = settler
         self.set_running_or_notify_cancel()  # the call gets its number, so it cannot be taken back
 
     def result(self, timeout: float | None = None) -> T:
@@ -29,6 +30,11 @@ class CallFuture(Future[T]):
         call = self._call
         if call is None or timeout is not None:
             return super().exception(timeout)
+        if self._settler.is_current():
+            # A callback is waiting for this future, on the one thread that could settle it.
+            while not self.done():
+                self._settler.completions.pop()._settle()
+            return super().exception()
         # Then the coordinator knows that this thread is held up, and can find a cycle through it.
         try:
             call.note_awaited(True)
@@ -71,12 +77,15 @@ class Settler:
                 thread.start()
                 self._thread = thread
 
+    def is_current(self) -> bool:
+        return self._thread is not None and self._thread.ident == threading.get_ident()
+
     def _stop(self) -> None:
         self._stopped = True
         # A call can still be unfinished if this is a signal handler, and has interrupted the thread
         # that is working on it. Joining would then wait for ever.
         drained = self.completions.stop()
-        if drained and self._thread and self._thread is not threading.current_thread():
+        if drained and self._thread and not self.is_current():
             self._thread.join()
 
 

@@ -41,8 +41,8 @@ class Copy:
         return value
 
 
-def copy_of(item: Any, op: str | None, *, checked: bool) -> Copy:
-    """`op` is None for a broadcast. `checked` asks for an integer result to be checked."""
+def copy_of(item: Any, op: str | None) -> Copy:
+    """`op` is None for a broadcast."""
     kind = type(item)
     if kind not in _DTYPES:
         return Copy(item, np.array(item))
@@ -55,6 +55,6 @@ def copy_of(item: Any, op: str | None, *, checked: bool) -> Copy:
         copy = Copy(item, np.array(item, _DTYPES[kind]))
     except OverflowError:
         raise ValueError("this integer does not fit in 64 bits; use exchange for it") from None
-    if checked and kind is int and op in ("sum", "prod"):
+    if kind is int and op in ("sum", "prod"):
         copy.estimate = np.array(item, np.float64)
     return copy

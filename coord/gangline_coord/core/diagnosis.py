@@ -109,9 +109,9 @@ def _check_leavers(context: Context, participant: Participant, progress: Progres
         return
     if ending.end_if_past_leaver(context, participant, comm, progress.position.call):
         return
-    stalled = context.now - progress.moved >= participant.member.liveness
     for peer in progress.wanted:
         leaver = participant.generation.participants[peer]
+        stalled = mailboxes.stalled_since_leave(participant, progress, leaver)
         if leaver.finished is not None and (stalled or comm not in leaver.finished):
             ending.end_for_leaver(context, leaver, participant, comm)
             return

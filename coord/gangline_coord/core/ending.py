@@ -64,6 +64,7 @@ def leave(context: Context, participant: Participant, message: Leave) -> None:
     generation = participant.generation
     group = generation.group
     participant.finished = {WORLD: 0} | message.finished
+    participant.left_at = context.now
     participant.final_flows = {
         (mailbox, flow.peer): flow for mailbox, flows in message.flows.items() for flow in flows
     }

@@ -12,13 +12,13 @@ ones in the leaver's `Leave`.
 
 A heartbeat can be older than the `Leave`, so a wait that it shows may have ended since. In that
 case the leaver's count is ahead of the heartbeat's, and no rule applies until the member has made
-no progress for `liveness`.
+no progress for `liveness`, counted from the `Leave`.
 """
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..protocol.messages import WANTS_ANY, WANTS_BYTES, WANTS_ROOM, Flow
+from ..protocol.messages import WANTS_ANY, WANTS_BYTES, WANTS_ROOM, WORLD_MAILBOX, Flow
 from .model import Participant, Progress
 
 _HANDSHAKE = 1  # bytes that a link counts in each direction before its first message
@@ -34,7 +34,9 @@ def need_of_leaver(
 ) -> Need | None:
     """Looks among `peers` for a member that has left and that this mailbox cannot do without."""
     participants, position = participant.generation.participants, progress.position
-    stalled = participant.member.heard - progress.moved >= participant.member.liveness
+
+    def stalled(flow: Flow) -> bool:
+        return stalled_since_leave(participant, progress, participants[flow.peer])
 
     def final(flow: Flow) -> Flow:
         """The leaver's end of a flow."""
@@ -43,8 +45,12 @@ def need_of_leaver(
         )
 
     def exhausted(flow: Flow) -> bool:
-        left = participants[flow.peer].finished is not None
-        return left and (stalled or not _exceeds(final(flow).sent, flow.received))
+        theirs = final(flow)
+        # With no link yet, the wait may be a sender's, for the handshake.
+        ahead = _exceeds(theirs.sent, flow.received) or (
+            flow.received == 0 and _exceeds(theirs.received, flow.sent)
+        )
+        return participants[flow.peer].finished is not None and (stalled(flow) or not ahead)
 
     waiting = f"in {position.signature}"
     any_source = None
@@ -53,17 +59,28 @@ def need_of_leaver(
         if flow is None or leaver.finished is None:
             continue
         wants = flow.wants if position.state == "running" else 0
-        if wants & WANTS_ROOM and (stalled or not _exceeds(final(flow).received, flow.sent)):
+        if wants & WANTS_ROOM and (stalled(flow) or not _exceeds(final(flow).received, flow.sent)):
             return Need(leaver, waiting)
         if wants & WANTS_BYTES and exhausted(flow):
             return Need(leaver, waiting)
-        if _exceeds(flow.sent, final(flow).received):
+        # A member keeps the counts of only its latest closed subgroups, so none proves nothing.
+        counted = position.lane == WORLD_MAILBOX or final(flow).received
+        if counted and _exceeds(flow.sent, final(flow).received):
             return Need(leaver, "to receive a message")
         if wants & WANTS_ANY:
             any_source = leaver
     if any_source and all(exhausted(flow) for flow in position.flows if flow.wants & WANTS_ANY):
         return Need(any_source, f"{waiting}, where no other sender remains")
     return None
+
+
+def stalled_since_leave(participant: Participant, progress: Progress, leaver: Participant) -> bool:
+    """Whether a call has not moved for `liveness` since `leaver` left.
+
+    Waiting before that does not count: a slow member may send its last bytes just as it leaves.
+    """
+    since = max(progress.moved, leaver.left_at)
+    return participant.member.heard - since >= participant.member.liveness
 
 
 def awaited(participant: Participant, progress: Progress) -> list[int]:

@@ -211,6 +211,7 @@ class Participant:
 
     # From its `Leave`. `finished` is None for as long as it is present.
     finished: dict[int, int] | None = None  # by communicator: its last call
+    left_at: float = 0.0
     final_flows: dict[tuple[int, int], Flow] = field(default_factory=dict)  # by mailbox and peer
 
 

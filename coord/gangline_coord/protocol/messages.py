@@ -28,6 +28,7 @@ CONTROL_PATH = "/v1/member"
 HEARTBEAT_PATH = "/v1/pulse"
 HEARTBEAT_HEADER = "Gangline-Member"
 WORLD = 0  # the id of the communicator that has every member
+WORLD_MAILBOX = 1  # the id of its mailbox
 
 # The bits of `Flow.wants`: what a sleeping call waits for on one link.
 WANTS_BYTES = 1  # bytes from this peer

@@ -176,6 +176,33 @@ def test_a_leavers_bytes_are_awaited_only_for_liveness(s, wants):
     assert cause([member]) == ("left", 0)
 
 
+@pytest.mark.parametrize(("wants", "final"), [(BYTES, (80, 1)), (ANY, (80, 1)), (ROOM, (1, 80))])
+def test_a_long_wait_for_a_member_that_answers_as_it_leaves_is_no_failure(s, wants, final):
+    a, b, c = s.form(3)
+    b.messages((0, 1, 1, wants))
+    s.wait(5)
+    a.leave(flows=[(1, *final)])
+    s.wait(0.5)
+    assert quiet([b, c])
+
+
+def test_a_heartbeat_from_the_middle_of_a_dial_is_no_wait_for_a_message(s):
+    a, b, c = s.form(3)
+    b.messages((0, 1, 0, BYTES))
+    s.wait(0.3)
+    a.leave(flows=[(1, 1, 80)])
+    s.wait(0.3)
+    assert quiet([b, c])
+
+
+def test_a_leaver_may_have_forgotten_what_it_received_in_a_subgroup(s):
+    a, b, c = s.form(3)
+    b.messages((0, 80, 1, 0), state="done", mailbox=98)
+    a.leave()
+    s.wait(3)
+    assert quiet([b, c])
+
+
 def test_recv_any_fails_only_when_the_last_sender_leaves(s):
     a, b, c = s.form(3)
     a.messages((1, 1, 9, ANY), (2, 0, 0, ANY), signature="recv_any(x)")
