@@ -2,7 +2,7 @@
 
     python -m tests.torch.suite [--backend gloo] [TEST ...]
 
-It prints a line for each test, and fails if one ends otherwise than expected.
+It prints a line for each test, and fails if one fails.
 """
 
 import argparse
@@ -16,11 +16,6 @@ from collections import Counter
 
 from tests.support.gang import coordinator
 
-# What the backend does not support, with the error that each test must end in.
-UNSUPPORTED = {
-    f"test_send_recv_any_source{variant}": "cannot receive from any source"
-    for variant in ("", "_autograd_profiler", "_torch_profiler")
-}
 # PyTorch skips many tests that hold for any backend, unless it is named Gloo or MPI. They run here,
 # but for those of a call that PyTorch allows only on Gloo, and those that match Gloo's wording.
 BY_NAME = re.compile(r"gloo|only mpi", re.I)
@@ -59,7 +54,7 @@ def load(backend):
     return Suite
 
 
-def run(suite, name, unsupported, ranks=3):
+def run(suite, name, ranks=3):
     """Returns the test's outcome, and what there is to say about it."""
     result = unittest.TestResult()
     os.environ["WORLD_SIZE"] = str(ranks)
@@ -67,14 +62,10 @@ def run(suite, name, unsupported, ranks=3):
     if result.skipped:
         reason = result.skipped[0][1]
         if "small world size" in reason and ranks < 8:  # as the tests of subgroups need
-            return run(suite, name, unsupported, 8)
+            return run(suite, name, 8)
         return "skipped", reason
     trace = "".join(trace for _, trace in result.errors + result.failures)
-    if unsupported and unsupported in trace:
-        return "unsupported", unsupported
-    if unsupported or trace:
-        return "FAILED", f"\n{trace}" if trace else "it is listed as unsupported, but passed"
-    return "passed", ""
+    return ("FAILED", f"\n{trace}") if trace else ("passed", "")
 
 
 def main():
@@ -83,12 +74,11 @@ def main():
     parser.add_argument("tests", nargs="*", metavar="TEST", help="by default, all")
     args = parser.parse_args()
     suite = load(args.backend)
-    unsupported = UNSUPPORTED if args.backend == "gangline" else {}
     counts = Counter()
     with coordinator("--log-level", "error") as server:
         os.environ["GANGLINE_ADDRESS"] = server.address
         for name in args.tests or unittest.defaultTestLoader.getTestCaseNames(suite):
-            outcome, remark = run(suite, name, unsupported.get(name))
+            outcome, remark = run(suite, name)
             counts[outcome] += 1
             print(outcome, name, remark, flush=True)
     print(", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items())))

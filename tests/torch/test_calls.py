@@ -2,6 +2,7 @@
 
 import threading
 from datetime import timedelta
+from itertools import product
 
 import pytest
 
@@ -175,23 +176,182 @@ def test_a_ring_of_large_sends_does_not_deadlock(job):
     assert job(3, member) == [2, 0, 1]
 
 
-def test_a_message_that_does_not_fit_is_an_error_and_the_next_arrives(job):
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 3), ("int32", 2)])
+def test_a_message_that_does_not_fit_ends_the_process_group(job, dtype, length):
     def member(rank):
         import torch
         import torch.distributed as dist
 
-        if rank == 0:
-            for x in (torch.ones(3), torch.ones(2, dtype=torch.int32), torch.ones(2)):
-                dist.send(x, 1)
-            return None
-        x = torch.zeros(2)
-        for text in ("12 bytes of that dtype", "8 bytes of another dtype"):
-            with pytest.raises(ValueError, match=f"room for 8 bytes of torch.float32.* {text}"):
-                dist.recv(x, 0)
-        dist.recv(x, 0)
-        return x.tolist()
+        x = torch.tensor([7.0, 8.0])
+        with pytest.raises(gangline.CallMismatch) as caught:
+            if rank == 0:
+                dist.send(torch.arange(length, dtype=getattr(torch, dtype)), 1)
+            dist.recv(x, 1 - rank)
+        with pytest.raises(gangline.CallMismatch):
+            dist.barrier()
+        assert isinstance(caught.value, RuntimeError) and x.tolist() == [7, 8]
+        return str(caught.value)
 
-    assert job(2, member)[1] == [1, 1]
+    for message in job(2, member):
+        assert f"rank 0 sent {dtype}[{length}]; rank 1 called recv(float32[2], src=0)" in message
+
+
+def test_a_receive_from_any_source_names_the_sender(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        def message(sender, tag):
+            return torch.arange(6).view(2, 3) + 10 * sender + 100 * tag
+
+        pair = dist.new_group([1, 2])
+        if rank != 1:
+            for tag in (1, 2):
+                dist.send(message(rank, tag), 1, tag=tag)
+            if rank == 2:
+                dist.send(message(rank, 0), 1, group=pair)
+            return None
+        x, senders = torch.zeros(3, 2, dtype=torch.int64).T, []
+        for tag in (2, 2, 1, 1):
+            if tag == 2:
+                senders.append(dist.recv(x, tag=tag))
+            else:
+                senders.append(dist.irecv(x, tag=tag)._source_rank())
+            assert torch.equal(x, message(senders[-1], tag))
+        in_pair = dist.recv(x, group=pair)
+        assert torch.equal(x, message(2, 0))
+        return sorted(senders[:2]), sorted(senders[2:]), in_pair
+
+    assert job(3, member)[1] == ([0, 2], [0, 2], 2)
+
+
+def test_reduce_changes_only_the_roots_tensor(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        for length, root, background in product([5, 100_000], range(3), [False, True]):
+            base = torch.arange(length)
+            x = base * (rank + 1)
+            if work := dist.reduce(x, root, async_op=background):
+                work.wait()
+            assert torch.equal(x, base * (6 if rank == root else rank + 1))
+
+    job(3, member)
+
+
+def test_a_shard_may_lie_inside_the_whole_tensor_as_in_fsdp(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        for length, background in product([4, 100_000], [False, True]):
+            base = torch.arange(3.0 * length)
+            whole = base * (rank + 1)
+            shard = whole.chunk(3)[rank]
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                works = [
+                    dist.reduce_scatter_tensor(shard, whole, dist.ReduceOp.AVG, None, background),
+                    dist.all_gather_into_tensor(whole, shard, None, background),
+                ]
+                for work in filter(None, works):
+                    work.wait()
+            assert torch.equal(whole, base * 2)
+            assert not any(event.cpu_memory_usage > 0 for event in profile.function_events)
+
+    job(3, member)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_outputs_may_share_memory_with_inputs_or_each_other_or_be_strided(job, background):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        def of(rank):
+            return torch.arange(8).view(4, 2) + 10 * rank
+
+        def call(collective, *arguments, **options):
+            if work := collective(*arguments, **options, async_op=background):
+                work.wait()
+
+        both, total, other = torch.cat([of(0), of(1)]), of(0) + of(1), 1 - rank
+
+        x = of(rank)
+        call(dist.all_to_all_single, x, x)
+        assert torch.equal(x, torch.cat([of(0).chunk(2)[rank], of(1).chunk(2)[rank]]))
+        x = of(rank)
+        call(dist.reduce_scatter_tensor, x.chunk(2)[other], x)
+        assert torch.equal(x.chunk(2)[other], total.chunk(2)[rank])
+        assert torch.equal(x.chunk(2)[rank], of(rank).chunk(2)[rank])
+        parts = list(of(rank).chunk(2))
+        call(dist.reduce_scatter, parts[rank], parts)
+        assert torch.equal(parts[rank], total.chunk(2)[rank])
+        x = of(rank).repeat(2, 1)
+        call(dist.all_gather_into_tensor, x, x.chunk(2)[other])
+        assert torch.equal(x, both)
+        x = of(9)
+        call(dist.all_gather, [x, x], of(rank))
+        assert torch.equal(x, of(1))
+        parts = [of(rank), of(rank)]
+        call(dist.gather, parts[0], parts if rank == 1 else None, dst=1)
+        assert torch.equal(parts[0], of(0)) and torch.equal(parts[1], of(rank))
+        parts = [of(2 * rank), of(2 * rank + 1)]
+        call(dist.scatter, parts[0], parts if rank == 1 else None, src=1)
+        assert torch.equal(parts[0], of(2 + rank))
+
+        columns = torch.full([4, 2, 3], -1)
+        call(dist.all_gather, [columns[..., 0], columns[..., 2]], of(rank).T.contiguous().T)
+        assert torch.equal(columns, torch.stack([of(0), torch.full([4, 2], -1), of(1)], 2))
+        x = torch.empty(2, 8, dtype=torch.int64).T
+        call(dist.all_gather_into_tensor, x, of(rank))
+        assert torch.equal(x, both)
+
+    job(2, member)
+
+
+def test_a_call_that_copies_its_tensors_sees_the_results_of_earlier_calls(ranks):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x, out = (torch.arange(4).view(2, 2) * (rank + 1)).T, torch.empty(4, 2, dtype=torch.int64)
+        if rank == 1:
+            hear()
+        dist.all_reduce(x, async_op=True)
+        if rank == 0:
+            tell()
+        dist.all_gather_into_tensor(out, x, async_op=True).wait()
+        return out.tolist()
+
+    first, second = ranks(2, member)
+    first.hear()
+    second.tell()
+    assert first.result() == second.result() == [[0, 6], [3, 9]] * 2
+
+
+def test_a_tensors_storage_can_be_resized_after_a_call(job):
+    """FSDP frees a parameter's memory in this way. `Tensor.numpy()` would forbid it for ever."""
+
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        class Subclass(torch.nn.Parameter):
+            pass
+
+        for wrap, dtype in product([torch.clone, Subclass], [torch.float32, torch.bfloat16]):
+            x, both = wrap(torch.arange(2, dtype=dtype) + rank), wrap(torch.empty(4, dtype=dtype))
+            dist.all_gather_into_tensor(both, x)
+            dist.all_reduce(x, async_op=True).wait()
+            dist.recv(both, 0) if rank else dist.send(both, 1)
+            assert (x.tolist(), both.tolist()) == ([1, 3], [0, 1, 1, 2])
+            for storage in (x.untyped_storage(), both.untyped_storage()):
+                assert storage.resize_(0).size() == 0
+            with pytest.raises(TypeError, match="no memory"):
+                dist.all_reduce(x)
+
+    job(2, member)
 
 
 def test_a_call_refused_on_one_rank_never_lets_the_next_take_its_place(job):

@@ -40,7 +40,7 @@ def python(*arguments):
 @pytest.mark.timeout(180)
 def test_a_selection_passes():
     done = python("-m", "tests.torch.suite", *SELECTION)
-    assert done.stdout.endswith(f"{len(SELECTION) - 1} passed, 1 unsupported\n"), done.stdout
+    assert done.stdout.endswith(f"\n{len(SELECTION)} passed\n"), done.stdout
 
 
 def test_a_backend_that_sums_wrongly_fails():

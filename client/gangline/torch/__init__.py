@@ -1,7 +1,8 @@
 """Importing this module adds the backend "gangline" to `torch.distributed`.
 
-import gangline.torch
-torch.distributed.init_process_group("gangline")
+A program then calls `torch.distributed.init_process_group("gangline")`. `_process_group` has the
+methods that PyTorch calls, `_collectives` turns them into calls of a Gangline group, `_work` wraps
+the results, and `_rendezvous` forms the group.
 """
 
 import torch.distributed as _dist

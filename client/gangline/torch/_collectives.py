@@ -1,7 +1,8 @@
-"""Each of PyTorch's collectives as a call of a group.
+"""Translates each of PyTorch's collectives into a call of a Gangline group.
 
-PyTorch asks only that tensors have the right number of elements, where a group compares shapes. So
-the calls that move tensors between differently shaped places work on flat views of them.
+For gathers, scatters and all-to-alls, PyTorch asks only that tensors have the right number of
+elements, and lets outputs share memory with anything. A group compares shapes, and refuses most
+overlaps. So those calls get one-dimensional views of the tensors, or copies where no view will do.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,10 +27,14 @@ _OPS = {
 
 
 class Caller:
-    """Makes the calls of one collective of PyTorch's: on this thread, or in the background."""
+    """Makes the group's calls for one PyTorch collective, either blocking or asynchronously.
+
+    A coalesced collective may take several calls. They finish in order and fail together, so the
+    future of the latest stands for all of them.
+    """
 
     def __init__(self, group: Group, background: bool, earlier: Future[Any] | None) -> None:
-        """`earlier` is the group's latest background call."""
+        """`earlier` is the future of the group's latest asynchronous collective, if any."""
         self.group = group
         self.background = background
         self.latest = earlier
@@ -41,9 +46,9 @@ class Caller:
             getattr(self.group, name)(*arguments, **options)
 
     def block(self) -> None:
-        """Waits for the earlier calls, and makes the rest on this thread.
+        """Waits for the group's earlier collectives, and makes this one's calls blocking.
 
-        This is for a collective that must copy its tensors, which those calls may still change.
+        A collective that copies its tensors needs this, since those calls may still change them.
         """
         self.background = False
         if self.latest:
@@ -55,10 +60,11 @@ def all_reduce(caller: Caller, tensors: list[Tensor], op: Any) -> None:
     if len(tensors) == 1 and tensors[0].is_sparse:
         _sum_sparse(caller, tensors[0], name)
     else:
-        caller.call("all_reduce", tensors, name)
+        caller.call("all_reduce", [*map(_plain, tensors)], name)
 
 
 def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
+    """Gathers every rank's entries, and adds up those with the same index."""
     if op != "sum":
         raise ValueError(f"sparse tensors can only be summed, and this call asks for the {op}")
     caller.block()
@@ -69,7 +75,7 @@ def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
 
 
 def reduce(caller: Caller, tensor: Tensor, op: Any, root: int) -> None:
-    caller.call("reduce", tensor, _op_name(op, [tensor]), root)
+    caller.call("reduce", _plain(tensor), _op_name(op, [tensor]), root)
 
 
 def broadcast(caller: Caller, tensor: Tensor, root: int) -> None:
@@ -160,9 +166,10 @@ def _on_flat(
     inputs: Sequence[Tensor],
     in_place: bool = False,
 ) -> None:
-    """Runs `call` on flat views of the tensors, or else on flat copies.
+    """Runs `call(outputs, inputs)` on one-dimensional views of the tensors, or else on copies.
 
-    `in_place` says that the one input shares memory with an output in the way that the call allows.
+    `in_place` says that the one input overlaps an output just as with MPI_IN_PLACE, which the
+    group allows.
     """
     viewable = all(tensor.is_contiguous() for tensor in (*outputs, *inputs))
     if viewable and not _overlap(outputs, [] if in_place else inputs):
@@ -182,10 +189,24 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 def _movable(tensor: Tensor) -> Tensor:
-    """Gangline has no 8-bit floats and no complex32, but it can move them as integers."""
-    if tensor.itemsize == 1 and tensor.is_floating_point():
-        return tensor.view(torch.uint8)
-    return tensor.view(torch.int32) if tensor.dtype == torch.complex32 else tensor
+    """Returns the tensor in a dtype that the group can send."""
+    bits = _stand_in_dtype(tensor.dtype)
+    return _plain(tensor) if bits is None else tensor.detach().view(bits)
+
+
+def _stand_in_dtype(dtype: Any) -> Any:
+    """Gangline has no 8-bit floats and no complex32, so they travel as integers of their size."""
+    if dtype.itemsize == 1 and dtype.is_floating_point:
+        return torch.uint8
+    return torch.int32 if dtype == torch.complex32 else None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Turns a subclass of Parameter, such as FSDP's, into an ordinary tensor on the same memory.
+
+    The group reads a subclass through `Tensor.numpy()`, after which its storage cannot be resized.
+    """
+    return tensor if type(tensor) is torch.Tensor else tensor.detach()
 
 
 def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
@@ -206,10 +227,10 @@ def _is_own_part(caller: Caller, whole: Tensor, part: Tensor) -> bool:
 
 
 def _op_name(op: Any, tensors: Sequence[Tensor]) -> str:
-    kind = getattr(op, "op", op).name  # of a ReduceOp, or of its bare kind
+    kind = getattr(op, "op", op).name  # `op` is a ReduceOp, or the RedOpType inside one
     if kind not in _OPS:
         raise ValueError(f"the gangline backend has no ReduceOp.{kind}; it has {', '.join(_OPS)}")
-    if tensors and _movable(tensors[0]) is not tensors[0]:
+    if tensors and _stand_in_dtype(tensors[0].dtype):
         raise TypeError(f"the gangline backend cannot reduce {tensors[0].dtype}")
     if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):
         return "or"  # which is what adding booleans means in PyTorch

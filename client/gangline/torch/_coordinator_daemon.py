@@ -5,7 +5,7 @@
 Rank 0 starts it when the job has no coordinator. A coordinator that died with rank 0 could not tell
 the others that rank 0 had died, and would fail the ranks that finish later. So this program
 detaches, prints the address and the token, and waits for its stdin to close, which happens when
-rank 0 is done or dead. It exits once no generation is running.
+rank 0 is done or dead. It then exits once no group is running.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""The process group. PyTorch fixes the names of its methods and of their parameters."""
+"""The backend's process group, which is what PyTorch has in place of an MPI communicator.
+
+PyTorch fixes the names and the parameters of its methods. Most take lists that hold one tensor,
+from the days when a process could give one for each of its GPUs.
+"""
 
 import atexit
 from collections.abc import Callable
@@ -19,7 +23,8 @@ NAME = "gangline"
 _open: set["ProcessGroupGangline"] = set()
 
 
-# Exit handlers run last to first. So each group has reported an uncaught exception before this.
+# Closes the process groups that the program never destroyed. Exit handlers run last to first, so
+# each group's own handler has already told the other ranks of any uncaught exception.
 @atexit.register
 def _close_all() -> None:
     for process_group in list(_open):
@@ -40,8 +45,8 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
             self._group, place = _rendezvous.join(options, parent, stack)
             self._cleanup = stack.pop_all()
         self._place: _rendezvous.Place = place
-        self._latest: Future[Any] | None = None  # of the collectives in the background
-        self._sends: set[Future[None]] = set()  # that have not finished
+        self._latest: Future[Any] | None = None  # the latest asynchronous collective
+        self._sends: set[Future[None]] = set()  # the unfinished ones, which `shutdown` waits for
         _open.add(self)
 
     # Collectives.
@@ -133,19 +138,21 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     def _call(
         self, opts: Any, results: list[Tensor], collective: Callable[..., None], *arguments: Any
     ) -> Work:
+        """Runs a function of `_collectives`. `results` are the tensors that its Work returns."""
         caller = Caller(self._group, _is_async(opts), self._latest)
         try:
             collective(caller, *arguments)
         except GroupAborted as error:
             return Work.failed(error, results)
         except Exception:
-            # A refused call uses up a call number. So if only this rank's call was bad, its next
-            # one is a mismatch, and is never taken for the one that the others are in.
+            # The other ranks may have made this call with good arguments. Collectives are matched
+            # by their sequence numbers, so use one up with a call that the group refuses. This
+            # rank's next call then fails as a mismatch, and is not paired with the wrong one.
             with suppress(TypeError):
                 self._group.broadcast(None)
             raise
         if not caller.background:
-            self._latest = None  # it has finished, and its result need not be kept
+            self._latest = None  # every earlier collective has finished too
             return Work(None, results)
         self._latest = caller.latest
         return Work(caller.latest, results)
@@ -161,7 +168,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     def recv(self, tensors: list[Tensor], src: int | None, tag: int = 0) -> Work:
         tensor = room = _only(tensors)
         finish = None
-        if tensor.dim() > 1 and not tensor.is_contiguous():
+        if tensor.dim() > 1 and not tensor.is_contiguous():  # it has no one-dimensional view
             room = tensor.new_empty(tensor.shape)
             finish = partial(copy_back, tensor, room)
         call: Future[Any]
@@ -189,7 +196,8 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
         _open.discard(self)
         self._cleanup.close()
 
-    # What PyTorch's own process group would ask of the backends inside it. This one has none.
+    # PyTorch's own process group passes these on to a backend object for each device. This class is
+    # its own backend, so it answers them itself.
 
     def _get_backend(self, device: object) -> Self:
         return self

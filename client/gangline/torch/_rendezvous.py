@@ -1,9 +1,12 @@
 """How the ranks of a PyTorch process group find each other and join a Gangline group.
 
-Each process group becomes a separate Gangline group. It cannot be a subgroup, because only its own
-ranks take part in creating it. Its rank 0 picks the coordinator and the group's name, and tells the
-others through PyTorch's key-value store. The coordinator is that of the default process group, or
-else the one in GANGLINE_ADDRESS, or else a daemon that rank 0 starts.
+A Gangline group forms when its members join one *coordinator*, a small server that also detects
+failures, under one name. Rank 0 of the process group picks both, and tells the others through
+PyTorch's key-value store. The coordinator is that of the default process group, or else the one in
+GANGLINE_ADDRESS, or else a daemon that rank 0 starts.
+
+Each process group becomes a separate Gangline group. It cannot be a subgroup: `Group.split`, like
+MPI_Comm_split, needs every rank of the parent, and PyTorch calls a backend only on the new ranks.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""PyTorch's handle on a call."""
+"""`Work`, PyTorch's counterpart of an MPI request, and the errors that waiting for one raises."""
 
 import sys
 import threading
@@ -17,7 +17,7 @@ Tensor = Any
 
 
 class Aborted(gangline.GroupAborted, dist.DistBackendError):  # type: ignore[misc]
-    """PyTorch programs catch RuntimeError, and Gangline's catch GroupAborted."""
+    """Both a RuntimeError, which PyTorch programs catch, and Gangline's own GroupAborted."""
 
 
 class Mismatch(Aborted, gangline.CallMismatch):
@@ -40,9 +40,10 @@ class Work(dist.Work):  # type: ignore[misc]
         source: int | None = -1,
         finish: Callable[[], None] | None = None,
     ) -> None:
-        """`call` is None if it has already succeeded, and `source` is None if `call` returns it.
+        """`call` is the group's future, or None for a call that has already succeeded.
 
-        `finish` completes the result, on the first thread that learns that the call has succeeded.
+        `source` is the sender of a received message, or None if the future's result names it.
+        `finish` copies a result into place, on the first thread that sees the call succeed.
         """
         super().__init__()
         self._call = call or _SUCCEEDED
@@ -69,7 +70,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def is_completed(self) -> bool:
         done = self._call.done()
-        self.exception()  # which finishes the result
+        self.exception()  # runs `finish`, so that the result is in place
         return done
 
     def is_success(self) -> bool:
@@ -101,17 +102,19 @@ class Work(dist.Work):  # type: ignore[misc]
     source_rank = _source_rank
 
     def get_future(self) -> Any:
-        # A DDP hook's callbacks may make calls, as PowerSGD's do. On another thread they would race
-        # with the next bucket's, and come in another order on each rank.
+        # A DDP communication hook may chain further collectives to this future, as PowerSGD does.
+        # On another thread they would race with the next bucket's, and reach each rank in another
+        # order. So wait for the call here, which makes the hook's callbacks run on this thread.
         if _is_hook(sys._getframe().f_back):
             self._call.exception()
-        # Only an error out of a `then` callback is one to C++; `set_exception` would crash DDP.
+        # DDP's C++ code takes an error from `set_exception` for a value, and crashes. It does see
+        # one that a `then` callback raises, so the result comes from such a callback.
         gate = torch.futures.Future(devices=list({t.device for t in self._tensors if t.is_cuda}))
         future = gate.then(lambda _: self.result())
         if self._call.done():
             gate.set_result(None)
         else:
-            # On a thread of their own, since the future's callbacks may wait for later calls.
+            # The future's callbacks may wait for later calls, so they get a thread of their own.
             callbacks = threading.Thread(target=gate.set_result, args=[None], daemon=False)
             self._call.add_done_callback(lambda _: callbacks.start())
         return future
@@ -124,8 +127,10 @@ def _is_hook(caller: FrameType | None) -> bool:
 
 
 def copy_back(tensor: Tensor, values: Tensor) -> None:
-    """Writes a result into the caller's tensor, as the engine would have: unseen by autograd, and
-    complete on return, since whoever waits for the call may use another CUDA stream."""
+    """Writes a result into the caller's tensor, without autograd recording the change.
+
+    The copy is complete on return, since whoever waits for the call may use another CUDA stream.
+    """
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(values)
     if tensor.is_cuda:
