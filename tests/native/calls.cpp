@@ -1,11 +1,27 @@
 #include "calls.hpp"
 
-#include <cstring>
-
 namespace gangline {
 namespace {
 
-constexpr uint64_t kUnwritten = 0xdeadbeefdeadbeef;
+constexpr uint64_t kUnwritten = 0xdeadbeefdeadbeef;  // the seed of an output before the call
+
+size_t count_of(const Patterns& patterns) {
+  size_t count = 0;
+  for (const Pattern& pattern : patterns) count += pattern.count;
+  return count;
+}
+
+// Whether the patterns have `count` values, and `is_at(index, value)` for each.
+template <class Test>
+bool matches(const Patterns& patterns, size_t count, Test is_at) {
+  if (count != count_of(patterns)) return false;
+  for (size_t index = 0; const Pattern pattern : patterns) {
+    for (size_t i = 0; i < pattern.count; ++i) {
+      if (!is_at(index++, pattern[i])) return false;
+    }
+  }
+  return true;
+}
 
 // Fills in the arguments of one member's collective, and what it must leave.
 class Builder {
@@ -37,16 +53,16 @@ class Builder {
   void reduction() {
     const bool receives = call_->kind == Kind::all_reduce || is_root();
     for (auto [first, length] : pieces()) {
-      Array& input = call_->add_input(pattern(seed(me_), length, first), storage());
-      if (receives && form_ == Form::plain) input.expected = pattern(total(), length, first);
-      if (receives && form_ != Form::plain) expect(pattern(total(), length, first));
+      Array& input = call_->add_input(Pattern(seed(me_), length, first), storage());
+      if (receives && form_ == Form::plain) input.expected = {Pattern(total(), length, first)};
+      if (receives && form_ != Form::plain) expect(Pattern(total(), length, first));
     }
   }
 
   void broadcast() {
     for (auto [first, length] : pieces()) {
-      call_->add_input(pattern(seed(me_), length, first), storage()).expected =
-          pattern(seed(call_->root), length, first);
+      call_->add_input(Pattern(seed(me_), length, first), storage()).expected = {
+          Pattern(seed(call_->root), length, first)};
     }
   }
 
@@ -54,16 +70,16 @@ class Builder {
     call_->add_input(message(me_, 0), storage());
     if (call_->kind == Kind::gather && !is_root()) return;
     call_->outputs_by_rank = form_ == Form::out_list;
-    Values joined;
+    Patterns joined;
     for (int rank = 0; rank < size_; ++rank) {
-      const Values part = message(rank, 0);
+      const Pattern part = message(rank, 0);
       if (call_->outputs_by_rank) {
         expect(part);
       } else {
-        joined.insert(joined.end(), part.begin(), part.end());
+        joined.push_back(part);
       }
     }
-    if (!call_->outputs_by_rank) expect(std::move(joined));
+    if (!call_->outputs_by_rank) expect(joined);
   }
 
   void scatter() {
@@ -76,14 +92,14 @@ class Builder {
   void reduce_scatter() {
     if ((call_->inputs_by_rank = lists_)) {
       for (int rank = 0; rank < size_; ++rank) {
-        call_->add_input(pattern(seed(me_, rank), length(0, rank)), storage());
+        call_->add_input(Pattern(seed(me_, rank), length(0, rank)), storage());
       }
-      return expect(pattern(total(me_), length(0, me_)));
+      return expect(Pattern(total(me_), length(0, me_)));
     }
     const size_t rows = count_ * size_ + variant_ / 2 % size_;
     const size_t first = first_row(rows, me_, size_);
-    call_->add_input(pattern(seed(me_), rows), storage());
-    expect(pattern(total(), first_row(rows, me_ + 1, size_) - first, first));
+    call_->add_input(Pattern(seed(me_), rows), storage());
+    expect(Pattern(total(), first_row(rows, me_ + 1, size_) - first, first));
   }
 
   void all_to_all() {
@@ -106,9 +122,10 @@ class Builder {
     return pick == 4 ? 0 : count_ + pick % 2;
   }
 
-  void expect(Values values) {
-    if (form_ == Form::plain) return call_->expected_results.push_back(std::move(values));
-    call_->add_output(std::move(values), storage());
+  void expect(Pattern values) { expect(Patterns{values}); }
+  void expect(const Patterns& values) {
+    if (form_ == Form::plain) return call_->expected_results.push_back(values);
+    call_->add_output(values, storage());
   }
 
   uint64_t total(int part = 0) const {
@@ -117,7 +134,7 @@ class Builder {
     return sum;
   }
 
-  Values message(int from, int to) const { return pattern(seed(from, to), length(from, to)); }
+  Pattern message(int from, int to) const { return Pattern(seed(from, to), length(from, to)); }
   uint64_t seed(int rank, int part = 0) const { return seed_of(variant_, rank, part); }
   Storage storage() { return Storage(next_storage_++ % kStorages); }
   bool is_root() const { return me_ == call_->root; }
@@ -133,23 +150,21 @@ class Builder {
 
 }  // namespace
 
-Values pattern(uint64_t seed, size_t count, size_t first) {
-  Values values(count);
-  for (uint64_t odd = 2 * first + 1; uint64_t& value : values) value = seed * odd, odd += 2;
-  return values;
+Values Pattern::values() const {
+  Values all(count);
+  for (size_t i = 0; i < count; ++i) all[i] = (*this)[i];
+  return all;
 }
 
 uint64_t seed_of(uint64_t a, uint64_t b, uint64_t c) {
   return keyed_hash(kSecret, std::array{a, b, c}) | 1;
 }
 
-Array::Array(const Values& values, Storage storage)
-    : expected(values), count_(values.size()), storage_(storage) {
-  if (storage == Storage::contiguous) {
-    memory_ = values;
-    return;
-  }
-  memory_.assign(storage == Storage::strided ? 2 * count_ : count_, kUnwritten);
+Array::Array(Pattern values, Storage storage)
+    : expected{values},
+      count_(values.count),
+      storage_(storage),
+      memory_(storage == Storage::strided ? 2 * count_ : count_) {
   for (size_t i = 0; i < count_; ++i) memory_[place_of(i)] = stored(values[i]);
 }
 
@@ -168,13 +183,11 @@ View Array::view(Call& call) {
               std::array{int64_t(count_)}, {&stride, 1}, storage_ == Storage::swapped);
 }
 
-bool Array::holds(const Values& values) const {
-  if (storage_ == Storage::contiguous) return memory_ == values;
-  for (size_t i = 0; i < count_; ++i) {
-    if (memory_[place_of(i)] != stored(values[i])) return false;
-    if (storage_ == Storage::strided && memory_[2 * i + 1] != kUnwritten) return false;
-  }
-  return true;
+bool Array::holds(const Patterns& patterns) const {
+  return matches(patterns, count_, [&](size_t i, uint64_t value) {
+    const bool gap_written = storage_ == Storage::strided && memory_[2 * i + 1];
+    return memory_[place_of(i)] == stored(value) && !gap_written;
+  });
 }
 
 TestCall::~TestCall() {
@@ -183,15 +196,16 @@ TestCall::~TestCall() {
   done_.wait();
 }
 
-Array& TestCall::add_input(const Values& values, Storage storage) {
+Array& TestCall::add_input(Pattern values, Storage storage) {
   inputs.push_back(arrays.emplace_back(values, storage).view(*this));
   return arrays.back();
 }
 
-Array& TestCall::add_output(Values expected, Storage storage) {
+Array& TestCall::add_output(const Patterns& expected, Storage storage) {
   has_out = true;
-  outputs.push_back(arrays.emplace_back(Values(expected.size(), kUnwritten), storage).view(*this));
-  arrays.back().expected = std::move(expected);
+  outputs.push_back(
+      arrays.emplace_back(Pattern(kUnwritten, count_of(expected)), storage).view(*this));
+  arrays.back().expected = expected;
   return arrays.back();
 }
 
@@ -221,8 +235,10 @@ void TestCall::check() {
   bool right = results.size() == expected_results.size();
   for (const Array& array : arrays) right &= array.holds(array.expected);
   for (auto expected = expected_results.begin(); const Result& result : results) {
-    right = right && result.view.rows() == std::ssize(*expected) &&
-            std::equal(expected->begin(), expected->end(), (uint64_t*)result.view.data);
+    auto is_at = [&](size_t i, uint64_t value) {
+      return ((uint64_t*)result.view.data)[i] == value;
+    };
+    right = right && matches(*expected, result.view.rows(), is_at);
     if (right) ++expected;
   }
   if (!right) throw std::logic_error("wrong values after " + describe());
@@ -235,7 +251,7 @@ CallPtr collective(const Members& members, Kind kind, size_t count, unsigned var
 CallPtr send(int to, int tag, uint64_t seed, size_t count, Storage storage) {
   auto call = std::make_unique<TestCall>(Kind::send);
   call->destination = to, call->tag = tag;
-  call->add_input(pattern(seed, count), storage);
+  call->add_input(Pattern(seed, count), storage);
   return call;
 }
 
@@ -243,7 +259,7 @@ CallPtr send(int to, int tag, uint64_t seed, size_t count, Storage storage) {
 CallPtr recv(int from, int tag, uint64_t seed, size_t count, Storage storage) {
   auto call = std::make_unique<TestCall>(Kind::recv);
   call->source = from, call->tag = tag;
-  call->add_input(Values(count, kUnwritten), storage).expected = pattern(seed, count);
+  call->add_input(Pattern(kUnwritten, count), storage).expected = {Pattern(seed, count)};
   return call;
 }
 
@@ -252,8 +268,8 @@ CallPtr shift(const Members& members, int tag, size_t count, Storage storage) {
   call->destination = (members.me + 1) % members.size();
   call->source = (members.me + members.size() - 1) % members.size();
   call->tag = tag;
-  call->add_input(pattern(seed_of(members.me, tag), count), storage);
-  call->add_output(pattern(seed_of(call->source, tag), count), storage);
+  call->add_input(Pattern(seed_of(members.me, tag), count), storage);
+  call->add_output({Pattern(seed_of(call->source, tag), count)}, storage);
   return call;
 }
 

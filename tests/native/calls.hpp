@@ -15,8 +15,20 @@ inline constexpr size_t kItem = sizeof(uint64_t);
 inline constexpr size_t kThreeChunks = 2 * kChunk / kItem + 3;  // in elements
 
 // Values that differ by seed and by position. The sum of two patterns is the pattern of the sum of
-// their seeds, so a reduction is cheap to check.
-Values pattern(uint64_t seed, size_t count, size_t first = 0);
+// their seeds. A pattern takes no memory, which matters since fresh memory is slow under TSan.
+struct Pattern {
+  Pattern(uint64_t factor, size_t length, size_t start = 0)
+      : seed(factor), count(length), first(start) {}
+
+  uint64_t operator[](size_t index) const { return seed * (2 * (first + index) + 1); }
+  Values values() const;
+
+  uint64_t seed;
+  size_t count, first;
+};
+
+using Patterns = std::vector<Pattern>;  // end to end
+
 uint64_t seed_of(uint64_t a, uint64_t b = 0, uint64_t c = 0);
 
 enum class Storage { contiguous, strided, reversed, swapped };
@@ -25,12 +37,12 @@ inline constexpr int kStorages = 4;
 // An array with one axis. Its memory is a heap block of its own, so ASan sees any stray access.
 class Array {
  public:
-  Array(const Values&, Storage);
+  Array(Pattern, Storage);
 
   View view(Call&);
-  bool holds(const Values&) const;  // and the gaps between its elements are as they were
+  bool holds(const Patterns&) const;  // and the gaps between its elements are as they were
 
-  Values expected;  // at first, the values that it was made from
+  Patterns expected;  // at first, the pattern that it was made from
 
  private:
   size_t place_of(size_t index) const;
@@ -46,9 +58,9 @@ class TestCall final : public Call {
   explicit TestCall(Kind what) : Call(what) { timeout = Seconds(60); }
   ~TestCall();  // if a test fails while this is pending, it ends the generation and waits
 
-  Array& add_input(const Values&, Storage = Storage::contiguous);
+  Array& add_input(Pattern, Storage = Storage::contiguous);
   // The call must fill this array with `expected`.
-  Array& add_output(Values expected, Storage = Storage::contiguous);
+  Array& add_output(const Patterns& expected, Storage = Storage::contiguous);
 
   // `run` and `wait` throw the call's error, and otherwise check every array.
   void run(Communicator&);
@@ -56,7 +68,7 @@ class TestCall final : public Call {
   void wait();
 
   std::deque<Array> arrays;
-  std::vector<Values> expected_results;
+  std::vector<Patterns> expected_results;
 
  private:
   void on_done() override;
@@ -86,7 +98,7 @@ inline constexpr Kind kCollectives[] = {Kind::all_reduce,     Kind::reduce,     
 // It also picks each member's Storage and Form, which need not agree.
 CallPtr collective(const Members&, Kind, size_t count, unsigned variant);
 
-// The message `pattern(seed, count)`.
+// The message `Pattern(seed, count)`.
 CallPtr send(int to, int tag, uint64_t seed, size_t count, Storage = Storage::contiguous);
 CallPtr recv(int from, int tag, uint64_t seed, size_t count, Storage = Storage::contiguous);
 

@@ -92,14 +92,14 @@ TEST(a_members_own_part_may_lie_inside_the_whole) {
       uint64_t total = 0;
       for (int rank = 0; rank < size; ++rank) total += seed_of(rank);
       for (size_t count : {3, 50'000}) {
-        Values whole = pattern(seed_of(me), size * count);
+        Values whole = Pattern(seed_of(me), size * count).values();
         TestCall scatter(Kind::reduce_scatter), gather(Kind::all_gather);
         scatter.has_out = gather.has_out = true;
         scatter.inputs = gather.outputs = {view_of(scatter, &whole[0], Dtype::u64, whole.size())};
         scatter.outputs = gather.inputs = {view_of(scatter, &whole[me * count], Dtype::u64, count)};
         scatter.run(world);
         gather.run(world);
-        EXPECT(whole == pattern(total, size * count));
+        EXPECT(whole == Pattern(total, size * count).values());
       }
     });
   }
@@ -217,8 +217,8 @@ TEST(an_out_that_cannot_hold_what_the_others_send_is_a_mismatch) {
     Gang gang(hosts);
     gang.each([&](Communicator& world) {
       TestCall call(Kind::all_gather);
-      call.add_input(pattern(seed_of(world.members.me), 10'000));
-      call.add_output(Values(world.members.me ? 20'000 : 19'999));
+      call.add_input(Pattern(seed_of(world.members.me), 10'000));
+      call.add_output({Pattern(0, world.members.me ? 20'000 : 19'999)});
       const Fault fault = fault_of([&] { call.run(world); });
       if (world.members.me == 1) return;
       EXPECT(fault.kind == Fault::Kind::mismatch && says(fault, "lengths add up to 20000"));

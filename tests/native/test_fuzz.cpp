@@ -118,7 +118,7 @@ TEST(no_altered_signature_is_confirmed) {
 TEST(no_message_with_an_altered_envelope_is_received) {
   std::mt19937 random(3);
   const Signature honest = signature_of(Kind::send, 4);
-  const Values wrong = pattern(seed_of(0), 4), right = pattern(seed_of(1), 4);
+  const Values wrong = Pattern(seed_of(0), 4).values(), right = Pattern(seed_of(1), 4).values();
   const uint64_t size = 4 * kItem;
   for (int round = 0; round < 300; ++round) {
     const Signature altered = mutated(honest, random);
@@ -144,14 +144,15 @@ TEST(no_scatter_with_an_altered_preface_is_written_to_out) {
   std::mt19937 random(4);
   Signature signature(Kind::scatter);
   signature.call = 1;
-  const Values values = pattern(seed_of(0), kMostAxes);  // enough to be taken for any shape
+  const Values values =
+      Pattern(seed_of(0), kMostAxes).values();  // enough to be taken for any shape
   for (int round = 0; round < 300; ++round) {
     const Preface preface = round ? mutated(Preface(), random) : Preface();
     Gang gang("ab");
     const auto link = send_raw(
         gang, kWorld, {bytes_of(signature), bytes_of(preface), std::as_bytes(std::span(values))});
     TestCall call(Kind::scatter);
-    call.add_output(pattern(seed_of(0), 4));
+    call.add_output({Pattern(seed_of(0), 4)});
     if (preface.dtype == Dtype::u64 && preface.axes == 1 && preface.length == 4) {
       call.run(*gang.worlds[1]);
     } else {

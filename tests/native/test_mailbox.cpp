@@ -7,14 +7,14 @@ namespace {
 
 constexpr size_t kMoreThanALinkHolds = 2 * MiB / kItem;  // of shared memory
 
-// Returns the sender, whose message must be `pattern(seed_of(sender, sequence[sender]++), count)`.
+// Returns the sender, whose message must be `Pattern(seed_of(sender, sequence[sender]++), count)`.
 int recv_any(Communicator& world, int tag, size_t count, std::vector<int>& sequence, bool blocks) {
   Values values(count);
   TestCall call(Kind::recv_any);
   call.tag = tag;
   call.inputs.emplace_back(call.arena, values.data(), Dtype::u64, std::array{int64_t(count)});
   blocks ? call.run(world) : (call.submit(world), call.wait());
-  EXPECT(values == pattern(seed_of(call.sender, sequence.at(call.sender)++), count));
+  EXPECT(values == Pattern(seed_of(call.sender, sequence.at(call.sender)++), count).values());
   return call.sender;
 }
 
@@ -166,7 +166,7 @@ TEST(a_message_that_does_not_fit_is_a_mismatch_and_is_not_written) {
       }
       if (unexpected) recv(0, 1, seed_of(1), 1)->run(world);
       TestCall call(Kind::recv);
-      const Array& array = call.add_input(pattern(seed_of(2), 5));
+      const Array& array = call.add_input(Pattern(seed_of(2), 5));
       const Fault fault = fault_of([&] { call.run(world); });
       EXPECT(fault.kind == Fault::Kind::mismatch && says(fault, "rank 0 sent uint64[6]"));
       EXPECT(array.holds(array.expected));

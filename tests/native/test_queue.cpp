@@ -65,7 +65,7 @@ TEST(blocking_and_submitted_calls_mix_while_a_subgroup_runs_beside_them) {
 
 TEST(each_call_sees_the_result_of_the_one_before) {
   Gang("aab").each([](Communicator& world) {
-    Array array(pattern(seed_of(world.members.me), 10'000), Storage::strided);
+    Array array(Pattern(seed_of(world.members.me), 10'000), Storage::strided);
     uint64_t seed = seed_of(0) + seed_of(1) + seed_of(2);
     std::deque<TestCall> sums;
     for (int i = 0; i < 5; ++i) {
@@ -75,7 +75,7 @@ TEST(each_call_sees_the_result_of_the_one_before) {
     }
     TestCall control(Kind::control);
     bool right = false;
-    control.body = [&] { right = array.holds(pattern(seed * 3 * 3 * 3 * 3, 10'000)); };
+    control.body = [&] { right = array.holds({Pattern(seed * 3 * 3 * 3 * 3, 10'000)}); };
     control.run(world);
     EXPECT(right && control.signature.call == 6);
     for (TestCall& sum : sums) sum.wait();
@@ -159,7 +159,7 @@ TEST(closing_the_generation_at_any_moment_ends_every_call) {
       const CallPtr unsent = recv(next, -1, 0, 10), unread = send(next, 0, 0, MiB / kItem);
       TestCall from_anyone(Kind::recv_any), blocked(Kind::recv_any);
       from_anyone.tag = blocked.tag = -2;
-      from_anyone.add_input({1}), blocked.add_input({2});
+      from_anyone.add_input({1, 1}), blocked.add_input({2, 1});
       unsent->submit(world), unread->submit(idle), from_anyone.submit(group);
       on_threads(3, [&](int i) {
         expect_cut_short([&] {
