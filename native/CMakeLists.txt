@@ -43,6 +43,10 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/arrays.cpp python/calls.cpp
                     python/device.cpp python/module.cpp)
+# nanobind's own sources are made to be compiled as one file, which takes far less time.
+if(TARGET nanobind-static)
+  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE engine)
 target_compile_options(_native PRIVATE ${WARNINGS})
