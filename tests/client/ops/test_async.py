@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import queue
 import threading
 import time
 import weakref
@@ -101,6 +102,27 @@ def test_a_callback_that_makes_a_call_holds_up_no_queued_call(gang):
         first.add_done_callback(lambda _: group.all_reduce(third))
         tell()
         return [first.result().item(), second.result().item(), third.item()]
+
+    caller, other = gang.start(2, member)
+    caller.hear()
+    other.tell()
+    assert caller.result() == other.result() == [2, 4, 6]
+
+
+def test_a_callback_can_wait_for_another_future(gang):
+    def member(group):
+        if group.rank == 1:
+            hear()
+            return [group.all_reduce(n) for n in (1, 2, 3)]
+        totals = queue.SimpleQueue()
+        first, second = group.all_reduce_async(1), group.all_reduce_async(2)
+
+        def chain(done):
+            totals.put([done.result(), group.all_reduce_async(3).result(), second.result()])
+
+        first.add_done_callback(chain)
+        tell()
+        return sorted(totals.get())
 
     caller, other = gang.start(2, member)
     caller.hear()
