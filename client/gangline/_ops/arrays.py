@@ -15,7 +15,7 @@ from gangline import _native
 from gangline._control.membership import Membership
 from gangline._libraries import Array, bits_of_tensor, is_jax, is_tensor
 from gangline._ops import values
-from gangline._ops.containers import Flattened
+from gangline._ops.containers import Flattened, digest
 
 _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
@@ -61,6 +61,9 @@ def convert(
     arrays[len(given.leaves) : len(given.leaves)] = estimates
     if out is not None:
         arrays += estimates
+    # Their places are a part of the structure, so that no member's own float64 array matches one.
+    estimated = [index for index, copy in copies.items() if copy.estimate is not None]
+    structure = given.structure ^ (digest(estimated) if estimated else 0)
 
     device = None
     if gpu:
@@ -73,7 +76,7 @@ def convert(
         return given.rebuild({index: copy.value() for index, copy in copies.items()})
 
     tensors = bool(originals) and is_tensor(originals[0])
-    return Converted(arrays[:count], arrays[count:], given.structure, tensors, device, result)
+    return Converted(arrays[:count], arrays[count:], structure, tensors, device, result)
 
 
 def _view_all(objects: Sequence[Any]) -> tuple[Any, list[Array]]:

@@ -13,6 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
+def digest(outline: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(outline).encode(), digest_size=8).digest())
+
+
 class _Node(NamedTuple):
     container: Any
     children: dict[Any, "_Node | int"]  # by key or position; a number is the index of a leaf
@@ -34,8 +38,7 @@ class Flattened:
         except RecursionError:
             raise ValueError("this container holds itself, or is nested too deeply") from None
         if isinstance(value, dict) or self._outline.count("end") > 1:
-            digest = hashlib.blake2b(repr(self._outline).encode(), digest_size=8).digest()
-            self.structure = int.from_bytes(digest)
+            self.structure = digest(self._outline)
 
     def rebuild(self, new_leaves: Mapping[int, Any]) -> Any:
         """Returns the value with these leaves replaced. Containers that hold none are reused."""

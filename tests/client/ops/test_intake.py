@@ -136,6 +136,7 @@ def test_numbers_are_reduced_as_python_would(gang):
             (group.broadcast(2**53 + rank, 1), 2**53 + 1),
             (group.reduce(rank + 1, "max", 1), 2 if rank else None),
         ]
+        assert group.reduce(rank + 1, out=np.zeros((), int)) == (None if rank else 3)
         for got, want in results:
             assert (type(got), got) == (type(want), want)
 

@@ -66,6 +66,7 @@ DISAGREEMENTS = {
     "nesting": (summing([[1.0], 2.0]), summing([1.0, [2.0]]), "all_reduce("),
     "dict or list": (summing({0: 1.0}), summing([1.0]), "all_reduce("),
     "int or float": (summing(1), summing(1.0), "float64"),
+    "int or two arrays": (summing([5]), summing([np.array(5), np.array(7.0)]), "all_reduce("),
     "later dtype": (
         lambda g: g.reduce([np.ones(2), np.ones(2, "i4")]),
         lambda g: g.reduce([np.ones(2), np.ones(2, "f4")]),
