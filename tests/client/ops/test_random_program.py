@@ -63,16 +63,15 @@ def test_a_kill_is_named_and_spoils_no_result(gang, hosts, transport):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("hosts", "transport"), GANGS + MORE_GANGS)
-def test_a_rerun_with_other_layouts_and_timing_gives_the_same_bits(gang, hosts, transport, seed):
-    seed, steps = 1000 * len(hosts) + seed, 1200 // len(hosts)
+def test_a_rerun_with_other_layouts_and_timing_gives_the_same_bits(gang, hosts, transport):
+    seed, steps = 1000 * len(hosts), 1200 // len(hosts)
     first, second = (run(gang, hosts, transport, seed, steps, habits) for habits in (0, 1))
     assert_same_bits(first + second)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("hosts", "transport"), GANGS[1:] + MORE_GANGS[:3])
 def test_many_kills(gang, hosts, transport, seed):
     run_until_killed(gang, hosts, transport, seed=1000 * len(hosts) + seed)

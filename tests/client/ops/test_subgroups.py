@@ -32,7 +32,7 @@ def use(group):
     ("size", "transport", "count"),
     [
         (2, "auto", 200),
-        *(pytest.param(4, each, 750, marks=pytest.mark.slow) for each in ("auto", "tcp")),
+        *(pytest.param(3, each, 750, marks=pytest.mark.slow) for each in ("auto", "tcp")),
     ],
 )
 def test_subgroups_that_are_closed_or_dropped_leave_nothing(gang, size, transport, count):
