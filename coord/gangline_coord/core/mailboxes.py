@@ -69,7 +69,9 @@ def need_of_leaver(
             return Need(leaver, "to receive a message")
         if wants & WANTS_ANY:
             any_source = leaver
-    if any_source and all(exhausted(flow) for flow in position.flows if flow.wants & WANTS_ANY):
+    # A peer that another receive is waiting for shows only that wait, and can still send to both.
+    senders = (flow for flow in position.flows if flow.wants & (WANTS_ANY | WANTS_BYTES))
+    if any_source and all(map(exhausted, senders)):
         return Need(any_source, f"{waiting}, where no other sender remains")
     return None
 

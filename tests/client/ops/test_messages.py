@@ -60,6 +60,15 @@ def one_of_the_possible_senders_is_busy(group):
         group.send(ramp(2), 0)
 
 
+def the_busy_sender_is_also_named_by_a_recv(group):
+    named = group.recv_async(ramp(9), 2, tag=1) if group.rank == 0 else None
+    one_of_the_possible_senders_is_busy(group)
+    if group.rank == 2:
+        group.send(ramp(2), 0, tag=1)
+    if named:
+        assert_same(named.result(), ramp(2))
+
+
 def waits_on_futures_that_give_up(group):
     future = group.recv_async(ramp(9), 1 - group.rank)
     with pytest.raises(TimeoutError):
@@ -72,9 +81,10 @@ def test_waits_that_only_look_like_a_cycle_go_on(gang):
     members = [
         *gang.start(2, receives_posted_long_before_the_sends, liveness=1),
         *gang.start(3, one_of_the_possible_senders_is_busy, liveness=1),
+        *gang.start(3, the_busy_sender_is_also_named_by_a_recv, liveness=1),
         *gang.start(2, waits_on_futures_that_give_up, liveness=1),
     ]
-    assert [member.result() for member in members] == [None] * 7
+    assert [member.result() for member in members] == [None] * 10
 
 
 @pytest.mark.parametrize("early", [False, True], ids=["expected", "set aside"])
@@ -157,6 +167,27 @@ def test_recv_any_outlasts_senders_that_leave_until_all_have(gang, transport):
     listener.hear()
     error = listener.outcome()
     assert isinstance(error, GroupAborted) and error.reason == "left", error
+
+
+def test_a_member_that_a_recv_names_still_counts_as_a_sender_for_recv_any(gang):
+    def member(group):
+        if group.rank == 0:
+            named = group.recv_async(ramp(9), 2, tag=1)
+            assert group.recv_any(ramp(9)) == 2
+            assert_same(named.result(), ramp(1))
+            return
+        hear()
+        if group.rank == 2:
+            time.sleep(0.3)  # for a heartbeat to follow the other's leaving
+            group.send(ramp(0), 0)
+            group.send(ramp(1), 0, tag=1)
+
+    listener, leaver, sender = gang.start(3, member, liveness=1)
+    gang.await_state("in call", listener)
+    for each in (leaver, sender):
+        each.tell()
+        each.result()
+    listener.result()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
