@@ -113,7 +113,7 @@ TEST(subgroups_close_while_the_heartbeat_reads_them_and_leave_nothing_behind) {
   while (count_entries("/proc/self/fd") > descriptors) EXPECT(Clock::now() < deadline);
 }
 
-TEST(a_call_that_needs_a_member_which_has_closed_the_subgroup_is_a_mismatch) {
+TEST(a_call_that_needs_a_member_which_has_closed_the_subgroup_says_so) {
   for (const char* hosts : {"aa", "ab"}) {
     for (bool linked : {false, true}) {
       for (int closer : {0, 1}) {
@@ -122,7 +122,7 @@ TEST(a_call_that_needs_a_member_which_has_closed_the_subgroup_is_a_mismatch) {
           if (linked) TestCall(Kind::sync).run(group);
           if (world.members.me == closer) return;
           const Fault fault = fault_of([&] { TestCall(Kind::sync).run(group); });
-          EXPECT(fault.kind == Fault::Kind::mismatch && says(fault, "has closed or dropped"));
+          EXPECT(fault.kind == Fault::Kind::closed && fault.peer == closer);
         });
       }
     }
