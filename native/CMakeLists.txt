@@ -12,6 +12,14 @@ set(WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${GANGLINE_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
 
+# A small call passes through many short functions in many files, so they are inlined at link
+# time.
+if(NOT GANGLINE_SANITIZE)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  add_compile_options(-fno-plt)
+endif()
+
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      base/*.cpp reduce/*.cpp transport/*.cpp member/*.cpp collective/*.cpp)
 add_library(engine STATIC ${ENGINE_SOURCES})
@@ -49,5 +57,6 @@ if(TARGET nanobind-static)
 endif()
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE engine)
+target_link_options(_native PRIVATE -ffp-contract=off)
 target_compile_options(_native PRIVATE ${WARNINGS})
 install(TARGETS _native LIBRARY DESTINATION gangline)
