@@ -118,6 +118,7 @@ struct Call {
   Deadline deadline;
   std::list<Call*>::iterator place;
   bool sending = false, receiving = false;  // the parts of a message call that are unfinished
+  int ahead = 0;  // how many of those parts wait behind an earlier message
   uint64_t refused_sends = 0, refused_receives = 0;  // before it, with the same peer and tag
 };
 

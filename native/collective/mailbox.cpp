@@ -16,14 +16,14 @@ bool takes(const Call& receiver, int source, const Signature& message) {
 }
 
 bool same_messages(const Call& a, const Call& b) {
-  return a.kind == b.kind && a.source == b.source && a.tag == b.tag;
+  return (a.kind == Kind::recv_any) == (b.kind == Kind::recv_any) && a.source == b.source &&
+         a.tag == b.tag;
 }
 
 // As in the queue of collectives, a submitted call's time starts only when its turn comes.
 void stop_clock(Call& call) {
-  if (call.caller == std::thread::id() && call.kind != Kind::sendrecv) {
-    call.deadline = Deadline::max();
-  }
+  ++call.ahead;
+  if (call.caller == std::thread::id()) call.deadline = Deadline::max();
 }
 
 }  // namespace
@@ -41,6 +41,7 @@ bool Mailbox::Stream::advance_chunk() {
 }
 
 void Mailbox::restart_clock(Call& call) {
+  if (--call.ahead > 0) return;
   resources_->waiter.limit(call.deadline = Clock::now() + call.timeout);
 }
 

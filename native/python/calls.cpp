@@ -308,9 +308,9 @@ nb::object PythonCall::outcome() {
   const bool elsewhere = root != communicator_.engine->members.me;
   if (kind == Kind::send || kind == Kind::sync) return nb::none();
   if ((kind == Kind::reduce || kind == Kind::gather) && elsewhere) return nb::none();
-  if (has_out) return out_;
   if (!results.empty()) return new_arrays();
-  return converted_.is_valid() ? converted_.attr("result")() : x_;
+  if (converted_.is_valid()) return converted_.attr("result")();
+  return has_out ? out_ : x_;
 }
 
 nb::object PythonCall::new_arrays() {

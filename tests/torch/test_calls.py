@@ -69,6 +69,41 @@ def test_asynchronous_calls_return_at_once_and_keep_their_order(ranks):
     assert first.result() == second.result() == (18, [3, 3])
 
 
+def test_an_asynchronous_call_on_copies_returns_at_once_and_keeps_its_order(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        parts = [torch.arange(2.0) + 10 * to + rank for to in range(2)]
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        dist.reduce_scatter(parts[rank], parts, async_op=True)
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        dist.all_reduce(parts[rank])
+        return parts[rank].tolist()
+
+    assert job(2, member) == [[22, 26]] * 2
+
+
+def test_an_asynchronous_call_keeps_the_memory_that_its_tensor_gives_up(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x = torch.ones(16 << 20)
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        work = dist.all_reduce(x, async_op=True)
+        if rank == 0:
+            x.data = torch.zeros(1)
+            dist.send(torch.ones(1), 1)
+        work.wait()
+        return x.unique().tolist()
+
+    assert job(2, member) == [[0], [2]]
+
+
 def test_a_futures_callback_may_wait_for_a_later_call(job):
     def member(rank):
         import torch

@@ -29,7 +29,7 @@ class Converted:
     structure: int  # a digest of the containers, which must be the same on all members
     tensors: bool  # whether new arrays should come back as tensors
     device: Any  # a `GpuCall`, or None. With one, the engine never reads the arrays' memory
-    result: Callable[[], Any]  # gives the return value of a call that has worked in place
+    result: Callable[[], Any]  # gives the return value of a call that has made no new array
 
 
 def convert(
@@ -73,6 +73,10 @@ def convert(
         arrays = device.footprints()
 
     def result() -> Any:
+        if out is not None:
+            for index in estimated if device is None else ():
+                copies[index].check_overflow(arrays[count + index].item())
+            return out
         return given.rebuild({index: copy.value() for index, copy in copies.items()})
 
     tensors = bool(originals) and is_tensor(originals[0])

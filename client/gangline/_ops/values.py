@@ -33,12 +33,15 @@ class Copy:
         if isinstance(self.original, np.generic):
             return self.array[()]
         value = self.array.item()
-        if self.estimate is not None and abs(self.estimate.item() - value) > 2**62:
+        self.check_overflow(value)
+        return value
+
+    def check_overflow(self, result: Any) -> None:
+        if self.estimate is not None and abs(self.estimate.item() - result) > 2**62:
             raise OverflowError(
                 f"the result, about {self.estimate.item():.3g}, does not fit in 64 bits; "
                 "reduce floats, or use exchange for large integers"
             )
-        return value
 
 
 def copy_of(item: Any, op: str | None) -> Copy:

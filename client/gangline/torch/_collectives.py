@@ -38,6 +38,7 @@ class Caller:
         self.group = group
         self.background = background
         self.latest = earlier
+        self.copies: list[tuple[Tensor, Tensor]] = []  # outputs, and the copies that stand in
 
     def call(self, name: str, *arguments: Any, **options: Any) -> None:
         if self.background:
@@ -45,14 +46,14 @@ class Caller:
         else:
             getattr(self.group, name)(*arguments, **options)
 
-    def block(self) -> None:
-        """Waits for the group's earlier collectives, and makes this one's calls blocking.
-
-        A collective that copies its tensors needs this, since those calls may still change them.
-        """
-        self.background = False
+    def await_earlier(self) -> None:
+        """A collective does this before it copies an input, which those calls may still change."""
         if self.latest:
             self.latest.exception()
+
+    def copy_back(self) -> None:
+        for output, copy in self.copies:
+            copy_back(output, copy)
 
 
 def all_reduce(caller: Caller, tensors: list[Tensor], op: Any) -> None:
@@ -67,7 +68,8 @@ def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
     """Gathers every rank's entries, and adds up those with the same index."""
     if op != "sum":
         raise ValueError(f"sparse tensors can only be summed, and this call asks for the {op}")
-    caller.block()
+    caller.await_earlier()
+    caller.background = False
     mine, gather = tensor.detach().coalesce(), caller.group.all_gather
     indices, values = gather(mine.indices().T).T, gather(mine.values())
     total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
@@ -175,11 +177,11 @@ def _on_flat(
     if viewable and not _overlap(outputs, [] if in_place else inputs):
         call([*map(flat, outputs)], [*map(flat, inputs)])
         return
-    caller.block()
+    if not all(tensor.is_contiguous() for tensor in inputs):
+        caller.await_earlier()
     copies = [output.new_empty(output.shape) for output in outputs]
     call([*map(flat, copies)], [*map(flat, inputs)])
-    for output, copy in zip(outputs, copies, strict=True):
-        copy_back(output, copy)
+    caller.copies += zip(outputs, copies, strict=True)
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
             self._cleanup = stack.pop_all()
         self._place: _rendezvous.Place = place
         self._latest: Future[Any] | None = None  # the latest asynchronous collective
+        self._copying: Work | None = None  # that collective, if its outputs are still in copies
         self._sends: set[Future[None]] = set()  # the unfinished ones, which `shutdown` waits for
         _open.add(self)
 
@@ -139,6 +140,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
         self, opts: Any, results: list[Tensor], collective: Callable[..., None], *arguments: Any
     ) -> Work:
         """Runs a function of `_collectives`. `results` are the tensors that its Work returns."""
+        self._finish_copying()
         caller = Caller(self._group, _is_async(opts), self._latest)
         try:
             collective(caller, *arguments)
@@ -153,9 +155,19 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
             raise
         if not caller.background:
             self._latest = None  # every earlier collective has finished too
+            caller.copy_back()
             return Work(None, results)
         self._latest = caller.latest
-        return Work(caller.latest, results)
+        if not caller.copies:
+            return Work(caller.latest, results)
+        work = self._copying = Work(caller.latest, results, finish=caller.copy_back)
+        return work
+
+    def _finish_copying(self) -> None:
+        """Puts the latest collective's outputs in place, since the next call may read them."""
+        if work := self._copying:
+            work.settle()
+            self._copying = None
 
     # Point to point. PyTorch does not say whether its caller will wait, so these never block.
 
@@ -184,6 +196,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     # Ending the process group.
 
     def shutdown(self) -> None:
+        self._finish_copying()
         for call in filter(None, [self._latest, *self._sends.copy()]):
             call.exception()
         self._close()

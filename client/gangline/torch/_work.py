@@ -50,6 +50,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self._tensors = tensors
         self._source = source
         self._finish = finish
+        self._finishing = threading.Lock()
 
     @classmethod
     def failed(cls, error: BaseException, tensors: list[Tensor]) -> "Work":
@@ -68,6 +69,11 @@ class Work(dist.Work):  # type: ignore[misc]
             raise error
         return True
 
+    def settle(self) -> None:
+        """Waits until the result is in place or the call has failed, and raises nothing."""
+        self._call.exception()
+        self.exception()
+
     def is_completed(self) -> bool:
         done = self._call.done()
         self.exception()  # runs `finish`, so that the result is in place
@@ -80,9 +86,10 @@ class Work(dist.Work):  # type: ignore[misc]
         if not self._call.done():
             return None
         error = self._call.exception()
-        if error is None and (finish := self._finish):
-            finish()
-            self._finish = None
+        with self._finishing:
+            if error is None and self._finish:
+                self._finish()
+                self._finish = None
         if not isinstance(error, gangline.GroupAborted):
             return error
         kind = {"mismatch": Mismatch, "timeout": Timeout}.get(error.reason, Aborted)

@@ -149,6 +149,7 @@ def test_python_integers_never_wrap(gang):
             lambda: group.all_reduce(2**62),
             lambda: group.all_reduce(-(2**62) - group.rank),
             lambda: group.all_reduce(2**32, "prod"),
+            lambda: group.all_reduce(2**62, out=np.zeros((), int)),
             lambda: group.all_reduce({"x": ramp(0), "n": [1, 2**63 - 1]}),
             lambda: group.all_reduce_async(2**62).result(),
         ]:

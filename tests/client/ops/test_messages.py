@@ -124,6 +124,19 @@ def test_queued_messages_do_not_time_out_behind_each_other(gang):
     assert not any(gang(2, member)[0])
 
 
+def test_queued_exchanges_do_not_time_out_behind_each_other(gang):
+    def member(group):
+        if group.rank == 0:
+            futures = [group.sendrecv_async(ramp(0), 1, ramp(9), 1, timeout=1) for _ in range(6)]
+            return [future.exception() for future in futures]
+        for _ in range(6):
+            time.sleep(0.25)
+            assert_same(group.sendrecv(ramp(1), 0, ramp(9), 0), ramp(0))
+        return []
+
+    assert not any(gang(2, member)[0])
+
+
 def test_a_queued_message_times_out_once_its_turn_has_come(gang):
     def member(group):
         if group.rank == 1:
