@@ -104,6 +104,21 @@ def test_an_asynchronous_call_keeps_the_memory_that_its_tensor_gives_up(job):
     assert job(2, member) == [[0], [2]]
 
 
+def test_earlier_work_is_complete_when_a_blocking_call_returns(job):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        x, incomplete = torch.zeros(1), 0
+        for _ in range(1000):
+            work = dist.all_reduce(x, async_op=True)
+            dist.all_reduce(x)
+            incomplete += not work.is_completed()
+        return incomplete
+
+    assert job(2, member) == [0, 0]
+
+
 def test_a_futures_callback_may_wait_for_a_later_call(job):
     def member(rank):
         import torch

@@ -154,7 +154,11 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
                 self._group.broadcast(None)
             raise
         if not caller.background:
-            self._latest = None  # every earlier collective has finished too
+            if earlier := self._latest:
+                # Every earlier collective has finished too, but another thread settles their
+                # futures. Wait for it, so that their Work is complete when this call returns.
+                earlier.exception()
+                self._latest = None
             caller.copy_back()
             return Work(None, results)
         self._latest = caller.latest
