@@ -20,8 +20,7 @@ namespace {
 
 constexpr size_t kControlSize = 64 * KiB;  // a whole number of pages on every system
 constexpr size_t kBurst = 64 * KiB;        // published at once, so that the peer starts early
-constexpr size_t kUnreported = 2 * KiB;
-constexpr size_t kClaimed = 192;
+constexpr size_t kUnreported = 2 * KiB;    // read without telling the writer
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 
 // A side sets its `sleeps` and then looks at the other's counter; the other moves its counter and
@@ -31,14 +30,6 @@ struct Side {
   alignas(128) std::atomic<uint64_t> read;
   alignas(128) std::atomic<uint8_t> sleeps;  // Wants
 };
-
-void claim_line(const std::byte* address) {
-#if defined(__x86_64__)
-  asm("prefetchw %0" : : "m"(*address));  // the builtin reads, unless built for newer processors
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
 
 }  // namespace
 
@@ -101,9 +92,6 @@ class SharedLink final : public Link {
     copier_.copy(std::copy_n(head.data(), of_head, at), body.first(size - of_head));
     mine_.written = written_ += size;
     wake(kBytes);
-    // The reader's cache still holds the lines that come next, from the last time round the pipe.
-    // Taking them back now keeps that delay out of the next small send.
-    for (size_t ahead = 63; ahead < kClaimed; ahead += 64) claim_line(at + size + ahead);
     return size;
   }
 
@@ -118,12 +106,17 @@ class SharedLink final : public Link {
   }
 
   Bytes peek(size_t most) override {
+    // A small message's lines then cross from the writer's core together with the counter's line,
+    // and not after it.
+    const std::byte* next = inbound_ + read_ % capacity_;
+    __builtin_prefetch(next);
+    __builtin_prefetch(next + 64);
     const size_t size = std::min({theirs_.written - read_, most, kBurst});
     // What a peer wrote before it closed is still good.
     if (gone_ && size < std::min(most, kBurst)) {
       throw std::system_error(ECONNRESET, std::generic_category());
     }
-    return {inbound_ + read_ % capacity_, size};
+    return {next, size};
   }
 
   void consume(size_t size) override {
