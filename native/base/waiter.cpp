@@ -6,6 +6,7 @@
 namespace gangline {
 
 void Waiter::check(Clock::time_point now) {
+  before_wait();
   if (ended_) throw generation_ended();
   if (now >= deadline_) deadline_ = overdue_(now);
   if (now - interrupted_ >= kNap) {

@@ -12,6 +12,15 @@
 
 namespace gangline {
 
+// The owner of a call, who is told before the call waits or works for more than a moment.
+class WaitListener {
+ public:
+  virtual void before_wait() {}  // may be called many times
+
+ protected:
+  ~WaitListener() = default;
+};
+
 class Waiter {
  public:
   // The longest sleep, and so the longest that Ctrl-C goes unnoticed.
@@ -25,8 +34,16 @@ class Waiter {
   Waiter(const std::atomic<bool>& ended, std::function<Deadline(Clock::time_point)> overdue)
       : ended_(ended), overdue_(std::move(overdue)) {}
 
-  // A call that is over within kNap of this never stops for the signal handlers.
-  void begin(Clock::time_point now) { interrupted_ = now; }
+  // Starts on a call. One that is over within kNap never stops for the signal handlers.
+  void begin(Clock::time_point now, WaitListener& listener) {
+    interrupted_ = now;
+    listener_ = &listener;
+  }
+
+  // `check` and `nap` do this themselves.
+  void before_wait() {
+    if (listener_) listener_->before_wait();
+  }
 
   // Brings the deadline forward, if this one is earlier.
   void limit(Deadline deadline) { deadline_ = std::min(deadline_, deadline); }
@@ -48,6 +65,7 @@ class Waiter {
  private:
   const std::atomic<bool>& ended_;
   const std::function<Deadline(Clock::time_point)> overdue_;
+  WaitListener* listener_ = nullptr;
   WakeupFd wakeup_;
   Deadline deadline_ = Deadline::max();
   Clock::time_point interrupted_;

@@ -72,7 +72,7 @@ struct Result {
   std::unique_ptr<std::byte, Free> memory;  // null on a device
 };
 
-struct Call {
+struct Call : WaitListener {
   explicit Call(Kind what) : kind(what) {}
   Call(const Call&) = delete;
   virtual ~Call() = default;

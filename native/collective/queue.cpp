@@ -108,6 +108,7 @@ std::exception_ptr Queue::see_through(Call& call, Lock& lock) {
       drive(call, lock);
       break;
     }
+    call.before_wait();
     if (next_check == Clock::time_point()) next_check = Clock::now() + Waiter::kNap;
     followers_.wait_until(lock, next_check);
     if (Clock::now() < next_check) continue;
@@ -151,7 +152,7 @@ void Queue::drive(Call& own, Lock& lock) {
         resources_ = std::move(opened);
       }
       for (Call* call : fresh_) resources_->waiter.limit(call->deadline);
-      resources_->waiter.begin(own.started);
+      resources_->waiter.begin(own.started, own);
       resources_->links.background = !is_blocking(own);
       resources_->links.await_peers();
     }

@@ -62,6 +62,7 @@ Channel& Links::add_channel(int rank) {
 }
 
 Dial::Outcome Links::call_peer(int peer, size_t capacity, std::function<void()> challenged) {
+  waiter_.before_wait();
   return Dial{generation_.identity, queue_,    peer, generation_.peer(peer), capacity, waiter_,
               generation_.liveness, challenged}
       .open();
@@ -147,6 +148,7 @@ void Links::rest(Pace& pace) {
   // Most waits are over before it pays to read the clock.
   const bool may_spin = generation_.sharers() == 1 && !background;
   if (may_spin && pace.idle_since == Clock::time_point() && ++pace.spins % kFreeSpins) return;
+  waiter_.before_wait();
   const auto now = Clock::now();
   if (pace.idle_since == Clock::time_point()) pace.idle_since = now;
   const auto idle = now - pace.idle_since;

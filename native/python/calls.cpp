@@ -14,6 +14,8 @@ namespace {
 // options that it does not have, and a message has other options in their place.
 enum Argument { kX, kOut, kTimeout, kOp, kRoot, kCompress, kTag = kOp, kDestination, kSource };
 
+constexpr size_t kMostWithGil = 8 * KiB;  // of a call's arrays together
+
 [[noreturn]] void refuse_type(const std::string& message) {
   throw Refusal(Refusal::Kind::type, message);
 }
@@ -251,16 +253,26 @@ bool PythonCall::add_views(nb::handle x, nb::handle out) {
   return add(x, inputs, held_[0]) && (!has_out || add(out, outputs, held_[1]));
 }
 
+// Releasing the GIL and taking it back costs a good part of a small call's time, and milliseconds
+// if another thread takes it in between. So a small call keeps the GIL until it has to wait.
 void PythonCall::run() {
+  size_t bytes = 0;
+  for (const View& view : inputs) bytes += view.size;
+  for (const View& view : outputs) bytes += view.size;
+  holds_gil_ = true;
+  if (bytes > kMostWithGil || device || kind == Kind::control) before_wait();
   std::exception_ptr failure;
-  PyThreadState* thread = PyEval_SaveThread();
   try {
     communicator_.engine->run(*this);
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  PyEval_RestoreThread(thread);
+  if (!holds_gil_) PyEval_RestoreThread(thread_);
   error = std::move(failure);
+}
+
+void PythonCall::before_wait() {
+  if (std::exchange(holds_gil_, false)) thread_ = PyEval_SaveThread();
 }
 
 // A tensor does not keep its memory alive if the program gives it other memory, as `model.to` does.

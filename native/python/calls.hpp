@@ -55,6 +55,7 @@ class PythonCall final : public Call {
   void note_awaited(bool);
 
  private:
+  void before_wait() override;
   void on_done() override;
   void read_options(std::span<PyObject* const> arguments);
   void read_arrays();
@@ -69,7 +70,9 @@ class PythonCall final : public Call {
   nb::object converted_;  // what Python made of arguments that the engine cannot read
   nb::object value_;      // that a call through the coordinator returned
   std::unique_ptr<Device> device_;
-  bool refused_ = false;  // Python code raised for a bad argument
+  bool refused_ = false;    // Python code raised for a bad argument
+  bool holds_gil_ = false;  // only a blocking call ever does
+  PyThreadState* thread_ = nullptr;
   PyObject* future_ = nullptr;
 };
 
