@@ -146,7 +146,7 @@ void Links::rest(Pace& pace) {
     return;
   }
   // Most waits are over before it pays to read the clock.
-  const bool may_spin = generation_.sharers() == 1 && !background;
+  const bool may_spin = generation_.sharers() == 1;
   if (may_spin && pace.idle_since == Clock::time_point() && ++pace.spins % kFreeSpins) return;
   waiter_.before_wait();
   const auto now = Clock::now();

@@ -24,6 +24,11 @@ _OPS = {
     "BOR": "or",
     "BXOR": "xor",
 }
+_COMMON_DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64}
+# Asking an operator for its name takes longer than a small all-reduce does.
+_KINDS = {
+    int(kind): name for name, kind in torch.distributed.ReduceOp.RedOpType.__members__.items()
+}
 
 
 class Caller:
@@ -58,10 +63,12 @@ class Caller:
 
 def all_reduce(caller: Caller, tensors: list[Tensor], op: Any) -> None:
     name = _op_name(op, tensors)
-    if len(tensors) == 1 and tensors[0].is_sparse:
+    if len(tensors) != 1:
+        caller.call("all_reduce", [*map(_ordinary, tensors)], name)
+    elif tensors[0].is_sparse:
         _sum_sparse(caller, tensors[0], name)
     else:
-        caller.call("all_reduce", [*map(_plain, tensors)], name)
+        caller.call("all_reduce", _ordinary(tensors[0]), name)
 
 
 def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
@@ -77,7 +84,7 @@ def _sum_sparse(caller: Caller, tensor: Tensor, op: str) -> None:
 
 
 def reduce(caller: Caller, tensor: Tensor, op: Any, root: int) -> None:
-    caller.call("reduce", _plain(tensor), _op_name(op, [tensor]), root)
+    caller.call("reduce", _ordinary(tensor), _op_name(op, [tensor]), root)
 
 
 def broadcast(caller: Caller, tensor: Tensor, root: int) -> None:
@@ -193,7 +200,7 @@ def flat(tensor: Tensor) -> Tensor:
 def _movable(tensor: Tensor) -> Tensor:
     """Returns the tensor in a dtype that the group can send."""
     bits = _stand_in_dtype(tensor.dtype)
-    return _plain(tensor) if bits is None else tensor.detach().view(bits)
+    return _ordinary(tensor) if bits is None else tensor.detach().view(bits)
 
 
 def _stand_in_dtype(dtype: Any) -> Any:
@@ -203,7 +210,7 @@ def _stand_in_dtype(dtype: Any) -> Any:
     return torch.int32 if dtype == torch.complex32 else None
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _ordinary(tensor: Tensor) -> Tensor:
     """Turns a subclass of Parameter, such as FSDP's, into an ordinary tensor on the same memory.
 
     The group reads a subclass through `Tensor.numpy()`, after which its storage cannot be resized.
@@ -229,13 +236,14 @@ def _is_own_part(caller: Caller, whole: Tensor, part: Tensor) -> bool:
 
 
 def _op_name(op: Any, tensors: Sequence[Tensor]) -> str:
-    kind = getattr(op, "op", op).name  # `op` is a ReduceOp, or the RedOpType inside one
+    kind = _KINDS[int(getattr(op, "op", op))]  # `op` is a ReduceOp, or the RedOpType inside one
     if kind not in _OPS:
         raise ValueError(f"the gangline backend has no ReduceOp.{kind}; it has {', '.join(_OPS)}")
-    if tensors and _stand_in_dtype(tensors[0].dtype):
-        raise TypeError(f"the gangline backend cannot reduce {tensors[0].dtype}")
-    if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):
-        return "or"  # which is what adding booleans means in PyTorch
+    if tensors and (dtype := tensors[0].dtype) not in _COMMON_DTYPES:
+        if _stand_in_dtype(dtype):
+            raise TypeError(f"the gangline backend cannot reduce {dtype}")
+        if kind == "SUM" and all(tensor.dtype == torch.bool for tensor in tensors):
+            return "or"  # which is what adding booleans means in PyTorch
     return _OPS[kind]
 
 

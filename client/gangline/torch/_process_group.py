@@ -53,7 +53,8 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     # Collectives.
 
     def allreduce(self, tensors: list[Tensor] | Tensor, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([_only(tensors)], opts)
+        tensors = [_only(tensors)]
+        return self._call(opts, tensors, _collectives.all_reduce, tensors, _op_of(opts))
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         return self._call(opts, tensors, _collectives.all_reduce, tensors, _op_of(opts))
