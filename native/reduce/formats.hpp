@@ -14,7 +14,7 @@ struct Complex {
 };
 
 template <class T>
-struct Plain {
+struct AsStored {
   using Stored = T;
   static T widen(T value) { return value; }
   static T narrow(T value) { return value; }

@@ -118,7 +118,7 @@ bool has_wide_vectors() {
 template <class T>
 void divide(Buffer data, int members) {
   for (size_t i = 0; i < data.size() / sizeof(T); ++i) {
-    store<Plain<T>>(data.data(), i, load<Plain<T>>(data.data(), i) / static_cast<T>(members));
+    store<AsStored<T>>(data.data(), i, load<AsStored<T>>(data.data(), i) / static_cast<T>(members));
   }
 }
 
@@ -135,7 +135,7 @@ Row row_of() {
 
 template <class T>
 Row integer_row() {
-  return row_of<Plain<T>, Op::sum, Op::prod, Op::min, Op::max, Op::bit_and, Op::bit_or,
+  return row_of<AsStored<T>, Op::sum, Op::prod, Op::min, Op::max, Op::bit_and, Op::bit_or,
                 Op::bit_xor>();
 }
 
@@ -147,7 +147,7 @@ Row half_row() {
 // The mean of full-precision numbers is their sum, divided once.
 template <class T, class Real = T>
 Row float_row() {
-  Row row = row_of<Plain<T>, Op::sum, Op::prod, Op::min, Op::max>();
+  Row row = row_of<AsStored<T>, Op::sum, Op::prod, Op::min, Op::max>();
   row[size_t(Op::mean)] = {sizeof(T), row[size_t(Op::sum)].merge, divide<Real>};
   return row;
 }
@@ -176,12 +176,12 @@ const Reducer& reducer_for(Dtype dtype, Op op) {
 
 void narrow_to_bf16(std::byte* out, const std::byte* in, size_t count) {
   GANGLINE_INDEPENDENT
-  for (size_t i = 0; i < count; ++i) store<Bfloat16>(out, i, load<Plain<float>>(in, i));
+  for (size_t i = 0; i < count; ++i) store<Bfloat16>(out, i, load<AsStored<float>>(in, i));
 }
 
 void widen_from_bf16(std::byte* out, const std::byte* in, size_t count) {
   GANGLINE_INDEPENDENT
-  for (size_t i = 0; i < count; ++i) store<Plain<float>>(out, i, load<Bfloat16>(in, i));
+  for (size_t i = 0; i < count; ++i) store<AsStored<float>>(out, i, load<Bfloat16>(in, i));
 }
 
 }  // namespace gangline

@@ -14,6 +14,7 @@ from gangline._control.errors import GroupAborted
 from gangline.launch._coordinator.group_view import Verdict, read_group
 from gangline.launch._process.ports import reserve_port
 from gangline.launch._process.process import Process, describe_status
+from gangline_coord.protocol.access import format_address
 
 
 class Coordinator:
@@ -35,8 +36,8 @@ class Coordinator:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             host, port = stack.enter_context(reserve_port(self._host)).getsockname()[:2]
-            self.address = _format_address(self._advertise, port)
-            self._own_address = _format_address(host, port)
+            self.address = format_address(self._advertise, port)
+            self._own_address = format_address(host, port)
             self._log = stack.enter_context(tempfile.TemporaryFile())
             env = {k: v for k, v in os.environ.items() if not k.startswith("GANGLINE_")}
             env |= {
@@ -76,7 +77,3 @@ class Coordinator:
             return Verdict("coordinator", message)
         log = os.pread(self._log.fileno(), 4000, 0).decode(errors="replace")
         return Verdict("coordinator", message, log)
-
-
-def _format_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
