@@ -45,15 +45,18 @@ def puppet(settings):
 
 
 def puppet_that_stalls_in_transfer(settings):
-    """The first time that it is sent a state, it takes the header and waits for the test."""
+    """The first time that it is sent a state, it takes the header and waits for the test.
+
+    It never enters the next broadcast, which could then finish on the others without the root.
+    """
     broadcast = _snapshot._broadcast_bytes
 
-    def stall(*args):
+    def stall(group, data, root):
         _snapshot._broadcast_bytes = broadcast
-        header = broadcast(*args)
+        broadcast(group, data, root)
         tell("stalled")
         hear()
-        return header
+        group.recv(np.empty(1), root)  # raises, once the test has ended the generation
 
     _snapshot._broadcast_bytes = stall
     return puppet(settings)
