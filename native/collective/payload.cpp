@@ -52,9 +52,10 @@ Buffer ArrayPayload::open(size_t chunk) {
     } else if (at == 0) {
       data = (copies_[chunk % 2] = scratch_.take(bytes)).buffer().data();
     }
-    if (part.source && part.source->data + part.offset != data + at) {
-      part.source->read(part.offset, {data + at, part.size});
-    }
+    if (!part.source) return;
+    // An offset gives an address only in a contiguous array. In another it can point anywhere.
+    const bool in_place = part.source->contiguous && part.source->data + part.offset == data + at;
+    if (!in_place) part.source->read(part.offset, {data + at, part.size});
   });
   return {data, bytes};
 }

@@ -54,6 +54,20 @@ TEST(every_collective_on_both_sides_of_each_threshold) {
   }
 }
 
+// Its first address plus an offset lies past its end, where another array may well start.
+TEST(a_part_of_a_reversed_array_is_read_even_into_the_memory_just_after_it) {
+  std::array<uint64_t, 3> memory{1, 2, 0};
+  Arena arena;
+  const std::array shape{int64_t{2}};
+  const View reversed(arena, &memory[1], Dtype::u64, shape, std::array{-int64_t{kItem}});
+  const View target(arena, &memory[1], Dtype::u64, shape);
+  ScratchPool scratch;
+  ArrayPayload payload(scratch, nullptr, Piece{&reversed, &target, kItem, kItem});
+  payload.open(0);
+  payload.close(0);
+  EXPECT(memory[2] == 1);
+}
+
 TEST(every_collective_in_a_group_too_large_for_the_direct_algorithms) {
   for (const char* hosts : {"aaaaaaaaaaaaaaaaa", "abcdefghi", "abacabacc"}) {
     Gang(hosts).each([](Communicator& world) {
