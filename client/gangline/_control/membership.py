@@ -74,7 +74,7 @@ class Membership:
         self._fetches: dict[Hashable, _Once[Any]] = {}  # these are answered after the verdict too
         self._report: Report | None = None
         self._verdict: _Once[Ended] = _Once()
-        self._tasks: list[messages.Task] | None = None
+        self._tasks: list[messages.MemberInfo] | None = None
         self._cleanups: list[Callable[[], None]] = []
         self._cut_off = self._released = self._peers_requested = False
         if formed.contacts is not None:
@@ -93,7 +93,7 @@ class Membership:
         release: messages.Release = self._ask(message, answer, too_late=self._verdict.is_set())
         return release
 
-    def tasks(self) -> list[messages.Task]:
+    def tasks(self) -> list[messages.MemberInfo]:
         if self._tasks is None:
             self.check_process()
             answer = self._fetches.setdefault("roster", _Once())

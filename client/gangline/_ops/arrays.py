@@ -55,14 +55,15 @@ def convert(
     arrays = [copies[i].array if i in copies else next(in_order) for i in range(len(originals))]
     for array in arrays:
         _check_dtype(array.dtype)
-    # Estimates count as further inputs, which are reduced in place even in a call with `out`.
-    estimates = [copy.estimate for copy in copies.values() if copy.estimate is not None]
+    # Each Python integer has a floating-point estimate that shows an overflow (see `values.Copy`).
+    # These count as further inputs, and are reduced in place even in a call with `out`.
+    estimated = [index for index, copy in copies.items() if copy.estimate is not None]
+    estimates = [copies[index].estimate for index in estimated]
     count = len(given.leaves) + len(estimates)
     arrays[len(given.leaves) : len(given.leaves)] = estimates
     if out is not None:
         arrays += estimates
     # Their places are a part of the structure, so that no member's own float64 array matches one.
-    estimated = [index for index, copy in copies.items() if copy.estimate is not None]
     structure = given.structure ^ (digest(estimated) if estimated else 0)
 
     device = None

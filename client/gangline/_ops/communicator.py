@@ -4,7 +4,6 @@ The engine's `Communicator` checks, queues and runs the calls. This one holds wh
 know: the membership, the futures, and the state that calls through the coordinator leave.
 """
 
-import hashlib
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any
 from gangline import _libraries, _native
 from gangline._control.membership import Membership
 from gangline._ops import arrays
+from gangline._ops.containers import digest
 from gangline._ops.futures import CallFuture, Settler
 from gangline_coord.protocol.messages import WORLD
 
@@ -53,8 +53,7 @@ class Communicator:
 
     def child(self, key: object, ranks: Sequence[int]) -> "Communicator":
         """Returns a subgroup. Members that give the same `key` get the same id for it."""
-        digest = hashlib.blake2b(repr((self.id, key)).encode(), digest_size=8).digest()
-        odd_id = int.from_bytes(digest) >> 2 | 1
+        odd_id = digest((self.id, key)) >> 2 | 1  # its mailbox takes the even id after this
         members = [self.members[rank] for rank in ranks]
         child = Communicator(self.membership, self._settler, odd_id, members)
         child.spares = self.spares

@@ -35,7 +35,7 @@ class CallFuture(Future[T]):
             while not self.done():
                 self._settler.completions.pop()._settle()
             return super().exception()
-        # Then the coordinator knows that this thread is held up, and can find a cycle through it.
+        # An awaited call lets the coordinator find a cycle of waits through this thread.
         try:
             call.note_awaited(True)
             return super().exception()

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from gangline import Group
-from gangline._libraries import bfloat16
+from gangline._libraries import dtype_named
 
 from . import gloo
 from .devices import Array, Cpu, Cuda, Device
@@ -34,7 +34,7 @@ class Plan(Struct, frozen=True):
     seconds: float  # for each row
 
     def numpy_dtype(self) -> np.dtype[Any]:
-        return bfloat16() if self.dtype == "bfloat16" else np.dtype(self.dtype)
+        return dtype_named(self.dtype)
 
     def steps(self) -> list[tuple[str, int]]:
         """Returns a (collective, number of elements) pair for each row to measure."""
