@@ -187,3 +187,19 @@ def test_a_script_may_join_before_or_after_it_makes_a_process_group(
 
     members = [gang.spawn(member, rank) for rank in range(2)]
     assert [member.result() for member in members] == [(12, name)] * 2
+
+
+@pytest.mark.parametrize("backends", ["cpu:gangline,cuda:gloo", "cpu:gloo,cuda:gangline"])
+def test_a_backend_for_each_device_is_refused(job, backends):
+    def member(rank):
+        import torch
+        import torch.distributed as dist
+
+        with pytest.raises(ValueError, match=r'cannot share .* new_group\(backend="gloo"\)'):
+            dist.new_group(backend=backends)
+        x = torch.ones(1)
+        for backend in ("gloo", "cpu:gangline,cuda:gangline"):
+            dist.all_reduce(x, group=dist.new_group(backend=backend))
+        return x.item()
+
+    assert job(2, member) == [4, 4]

@@ -5,6 +5,7 @@ from the days when a process could give one for each of its GPUs.
 """
 
 import atexit
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -42,6 +43,7 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = supports_coalescing = False
 
     def __init__(self, options: Any, backend_options: object = None) -> None:
+        _refuse_other_backends(sys._getframe(1).f_locals.get("backend_config"))
         super().__init__(options.group_rank, options.group_size)
         self._name, self._description = options.group_id, "undefined"
         default = dist.group.WORLD
@@ -253,6 +255,19 @@ class ProcessGroupGangline(dist.ProcessGroup):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+
+def _refuse_other_backends(config: Any) -> None:
+    """PyTorch gives a backend that is written in Python the whole process group, and drops the
+    others without a word. Only a variable of the function that creates it shows that there are any.
+    """
+    others = set(config.get_device_backend_map().values()) - {NAME} if config else None
+    if others:
+        raise ValueError(
+            f'the {NAME} backend cannot share a process group with another, as in "{config}". '
+            f'Use "{NAME}" alone, which takes CPU and CUDA tensors, and make a second group with '
+            f'new_group(backend="{min(others)}")'
+        )
 
 
 def _each(
