@@ -44,7 +44,8 @@ gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 	$(PYTHON) -c "import gangline; gangline.cuda.require()"
 	$(PYTHON) -m pytest -m gpu
-	for n in 2 4; do $(PYTHON) -m gangline bench --device cuda -n $$n --sizes 4K,1M,16M,64M,256M || exit; done
+	$(PYTHON) -m gangline bench all --device cuda --sizes 4K,1M,64M
+	$(PYTHON) -m bench.gpu
 
 clean:
 	rm -rf build dist $(VENV)

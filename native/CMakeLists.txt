@@ -55,6 +55,12 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/arrays.cpp pyt
 if(TARGET nanobind-static)
   set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()
+# The GPU's kernel is compiled when it is first needed, so the module carries its source.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS reduce/elements.hpp reduce/merge.cu)
+file(READ reduce/elements.hpp ELEMENTS)
+file(READ reduce/merge.cu MERGE)
+file(CONFIGURE OUTPUT merge_source.inc CONTENT [[R"cuda(@ELEMENTS@@MERGE@)cuda"]] @ONLY)
+target_include_directories(_native PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE engine)
 target_link_options(_native PRIVATE -ffp-contract=off)

@@ -41,7 +41,7 @@ def bits_of_tensor(tensor: Any) -> tuple[Any, np.dtype[Any] | None]:
 
 
 def as_tensor(array: Array) -> Any:
-    """Returns a tensor that shares the array's memory."""
+    """Returns a tensor that shares a numpy array's memory."""
     import torch
 
     if array.dtype.name == "bfloat16":

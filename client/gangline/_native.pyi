@@ -5,6 +5,9 @@ from concurrent.futures import Future
 from typing import Any
 
 CHUNK: int  # the bytes of an array that an algorithm works on at a time
+WINDOW: int  # the bytes of an array that fit in a GPU's window
+WINDOW_HANDLE: int  # the bytes that describe a window to another member
+MERGE_SOURCE: str  # native/reduce/merge.cu, after the header that it needs
 DTYPES: list[str]
 ALGORITHMS: list[str]
 MOST_STREAMS: int
@@ -28,6 +31,10 @@ SENDRECV: int
 
 def force_algorithm(name: str) -> None:
     """For tests: makes every call that has this algorithm use it. "" goes back to the table."""
+
+def use_windows_from(size: int) -> int:
+    """For tests and the benchmark: sets the least all-reduce that uses CUDA IPC, and returns the
+    earlier one. Every member must have the same."""
 
 def log_calls(on: bool) -> None:
     """For a benchmark: turns the record of calls and their times off, or on again."""

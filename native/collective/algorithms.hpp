@@ -38,6 +38,12 @@ void reduce_by_doubling(Context&, const Team&, Buffer, const Reducer&);
 // Each link carries the array less than twice. There is at least one element for each member.
 void reduce_round_ring(Context&, const Team&, Payload&, const Reducer&, size_t segment);
 
+// The segments into which that ring cuts a chunk, each with the member at which it starts.
+std::vector<Stretch> ring_segments(size_t chunk_size, int members, const Reducer&, size_t segment);
+
+// The `segment` of an all-reduce's ring.
+size_t segment_size(const Layout&);
+
 // Each member sends the array at most twice, over 2 * log2(size) pipelined steps. It is not empty.
 void reduce_by_double_tree(Context&, const Team&, Payload&, const Reducer&);
 

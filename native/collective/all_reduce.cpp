@@ -48,14 +48,6 @@ class Compressed final : public Payload {
   std::array<ScratchPool::Lease, 2> narrowed_;
 };
 
-// In shared memory a segment should stay in cache. Over loopback it should too, but more members
-// take turns on the cores, and longer turns are cheaper. Between machines a segment is all that a
-// link has in flight, so it is as large as a chunk allows. The table uses the ring there only for
-// so few hosts that this is plenty.
-size_t segment_size(const Layout& layout) {
-  return layout.one_host || (layout.one_machine && layout.rail.size() == 2) ? 512 * KiB : kChunk;
-}
-
 void reduce_on_rail(Context& context, Payload& payload, const Reducer& reducer,
                     const Reducer* compressed) {
   const Layout& layout = context.layout();
@@ -129,6 +121,14 @@ void reduce_on_rails(Context& context, Operand operand, int rails, const Reducer
 }
 
 }  // namespace
+
+// In shared memory a segment should stay in cache. Over loopback it should too, but more members
+// take turns on the cores, and longer turns are cheaper. Between machines a segment is all that a
+// link has in flight, so it is as large as a chunk allows. The table uses the ring there only for
+// so few hosts that this is plenty.
+size_t segment_size(const Layout& layout) {
+  return layout.one_host || (layout.one_machine && layout.rail.size() == 2) ? 512 * KiB : kChunk;
+}
 
 void all_reduce(Context& context, Operand operand, const Reducer& reducer,
                 const Reducer* compressed) {

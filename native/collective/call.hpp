@@ -33,6 +33,12 @@ struct Piece {
   size_t offset, size;
 };
 
+// A range of the windows' bytes. Its members' values are merged in the order of their ranks, from
+// `first` on and round to the one before it.
+struct Stretch {
+  uint64_t offset, size, first;
+};
+
 struct Call;
 
 // The GPU that holds a call's arrays. The engine never touches their addresses. Instead the device
@@ -57,6 +63,14 @@ class Device {
   virtual size_t stage(std::span<const Piece>) = 0;
   virtual std::byte* open(size_t payload, size_t chunk) = 0;
   virtual void close(size_t payload, size_t chunk) = 0;
+
+  // These are for windows.cpp. `offer_window` describes this member's window in `handle`, unless it
+  // has none or cannot merge such values. `map_windows` takes every member's handle, and returns
+  // the windows' addresses, or none if one cannot be read. `merge` writes to this member's window.
+  virtual void offer_window(Dtype, Op, Buffer handle) = 0;
+  virtual std::vector<std::byte*> map_windows(Bytes handles) = 0;
+  virtual void merge(std::span<const Stretch>) = 0;
+  virtual void finish_work() = 0;  // waits for every `copy` and `merge`
 
   std::function<void()> await_ready;  // the queue's way to wait for `ready`, which can be ended
   std::atomic<bool> busy = false;     // the call is waiting for this device, and not for a peer

@@ -27,6 +27,7 @@ class Context {
   }
 
   ScratchPool& scratch() { return scratch_; }
+  bool& gpus_possible() { return links_.gpus_possible; }
   Arena& arena() { return call_.arena; }
 
   // These take parts of the call's arrays. A span of them must outlive the operand.

@@ -12,6 +12,7 @@ class Operand {
       : scratch_(&scratch), arena_(&call.arena), device_(call.device), pieces_(pieces) {}
 
   size_t size() const { return total_size(pieces_); }
+  std::span<const Piece> pieces() const { return pieces_; }
   ArrayPayload payload() const { return ArrayPayload(*this); }
 
   // Whether a payload that only reads it, or only writes it, needs no copy.

@@ -14,6 +14,10 @@
 namespace gangline {
 namespace {
 
+size_t count_blocks(size_t chunk_size, int members, size_t segment) {
+  return (chunk_size + members * segment - 1) / (members * segment);
+}
+
 class Ring {
  public:
   Ring(Context& context, const Team& team, Payload& payload, const Reducer& reducer, size_t segment)
@@ -21,7 +25,7 @@ class Ring {
         team_(team),
         payload_(payload),
         reducer_(reducer),
-        block_size_(segment * team.size()),
+        segment_(segment),
         next_(*context.channel(team.after(1))),
         previous_(*context.channel(team.after(-1))) {}
 
@@ -46,7 +50,7 @@ class Ring {
   };
 
   size_t blocks_in(size_t chunk) const {
-    return (payload_.size_of(chunk) + block_size_ - 1) / block_size_;
+    return count_blocks(payload_.size_of(chunk), team_.size(), segment_);
   }
 
   // Finds the cursor's segment. Returns false if it has none, or none yet.
@@ -115,7 +119,7 @@ class Ring {
   const Team& team_;
   Payload& payload_;
   const Reducer& reducer_;
-  const size_t block_size_;
+  const size_t segment_;
   Channel& next_;
   Channel& previous_;
   std::array<Chunk, 2> chunks_;
@@ -129,6 +133,20 @@ class Ring {
 void reduce_round_ring(Context& context, const Team& team, Payload& payload, const Reducer& reducer,
                        size_t segment) {
   Ring(context, team, payload, reducer, segment).run();
+}
+
+std::vector<Stretch> ring_segments(size_t chunk_size, int members, const Reducer& reducer,
+                                   size_t segment) {
+  std::vector<Stretch> segments;
+  const size_t blocks = count_blocks(chunk_size, members, segment);
+  for (size_t block = 0; block < blocks; ++block) {
+    const auto [start, length] = share_of(chunk_size, block, blocks, reducer.item_size);
+    for (int first = 0; first < members; ++first) {
+      const auto [offset, size] = share_of(length, first, members, reducer.item_size);
+      segments.push_back({start + offset, size, uint64_t(first)});
+    }
+  }
+  return segments;
 }
 
 }  // namespace gangline

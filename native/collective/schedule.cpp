@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "collective/algorithms.hpp"
+#include "collective/windows.hpp"
 
 namespace gangline {
 namespace {
@@ -37,6 +38,8 @@ void run_reduction(Context& context, Call& call) {
     if (call.kind == Kind::reduce) {
       ArrayPayload payload(context.operand(pieces));
       reduce(context, payload, reducer, call.root);
+    } else if (all_reduce_in_windows(context, call, context.operand(pieces), dtype)) {
+      continue;
     } else if (call.compress && dtype == Dtype::f32) {
       // The mean of float32 travels as a sum, and bfloat16 has the range for that.
       const Reducer& compressed = reducer_for(Dtype::bf16, call.op == Op::mean ? Op::sum : call.op);

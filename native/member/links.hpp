@@ -72,7 +72,8 @@ class Links {
   std::vector<Flow> flows(bool waiting);        // with their `wants` only if `waiting`
 
   Traffic traffic;
-  bool background = false;  // the program is computing beside this call, so spare the core
+  bool background = false;    // the program is computing beside this call, so spare the core
+  bool gpus_possible = true;  // until the members learn that one of them has none; see windows.cpp
 
  private:
   // What one `drive` remembers between its passes.

@@ -338,7 +338,7 @@ nb::object PythonCall::new_arrays() {
   for (Result& result : results) {
     nb::object array =
         device ? converted_.attr("device").attr("results")[arrays.size()] : to_numpy(result, hooks);
-    if (tensors) array = hooks.attr("as_tensor")(array);
+    if (tensors && !device) array = hooks.attr("as_tensor")(array);
     if (kind != Kind::all_to_all) return array;
     arrays.append(array);
   }

@@ -1,5 +1,7 @@
 #include "python/device.hpp"
 
+#include <cstring>
+
 namespace gangline {
 namespace {
 
@@ -75,6 +77,43 @@ class PythonDevice final : public Device {
   void close(size_t payload, size_t chunk) override {
     const Visit visit(*this);
     object_.attr("close")(payload, chunk);
+  }
+
+  // The two that set up windows may have to wait for the whole GPU. So Python only starts them, and
+  // they are awaited in the way that can be ended.
+
+  void offer_window(Dtype dtype, Op op, Buffer handle) override {
+    {
+      const Visit visit(*this);
+      object_.attr("offer_window")(kDtypeNames[size_t(dtype)].data(), int(op));
+    }
+    await_ready();
+    const Visit visit(*this);
+    const auto answer = nb::cast<nb::bytes>(object_.attr("answer")());
+    std::memcpy(handle.data(), answer.data(), std::min(handle.size(), answer.size()));
+  }
+
+  std::vector<std::byte*> map_windows(Bytes handles) override {
+    {
+      const Visit visit(*this);
+      object_.attr("map_windows")(nb::bytes(handles.data(), handles.size()));
+    }
+    await_ready();
+    const Visit visit(*this);
+    std::vector<std::byte*> windows;
+    const nb::object answer = object_.attr("answer")();
+    for (nb::handle window : answer) windows.push_back(pointer(window));
+    return windows;
+  }
+
+  void merge(std::span<const Stretch> stretches) override {
+    const Visit visit(*this);
+    object_.attr("merge")(nb::bytes(stretches.data(), stretches.size_bytes()));
+  }
+
+  void finish_work() override {
+    const Visit visit(*this);
+    object_.attr("finish_work")();
   }
 
  private:

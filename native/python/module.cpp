@@ -11,6 +11,7 @@
 
 #include "collective/payload.hpp"
 #include "collective/table.hpp"
+#include "collective/windows.hpp"
 #include "member/heartbeat.hpp"
 #include "python/arrays.hpp"
 #include "python/calls.hpp"
@@ -191,10 +192,16 @@ NB_MODULE(_native, module) {
 
   module.attr("Fault") = nb::handle(fault_type);
   module.attr("CHUNK") = kChunk;
+  module.attr("WINDOW") = kWindow;
+  module.attr("WINDOW_HANDLE") = kWindowHandle;
+  module.attr("MERGE_SOURCE") =
+#include "merge_source.inc"
+      ;
   module.attr("DTYPES") = names(kDtypeNames);
   module.attr("ALGORITHMS") = names(kAlgorithmNames);
   module.attr("MOST_STREAMS") = kMostStreams;
   module.def("force_algorithm", force_algorithm);
+  module.def("use_windows_from", [](size_t size) { return least_for_windows.exchange(size); });
   module.def("log_calls", [](bool on) { log_calls = on; });
   module.def("shared_bytes", shared_bytes);
   for (size_t kind = 0; kind < kKindNames.size(); ++kind) {

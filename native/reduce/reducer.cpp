@@ -1,9 +1,7 @@
 #include "reduce/reducer.hpp"
 
-#include <concepts>
+#include <cstring>
 #include <type_traits>
-
-#include "reduce/formats.hpp"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -23,49 +21,18 @@
 namespace gangline {
 namespace {
 
-// One operator on one pair of values, with numpy's rules: integers wrap, NaN spreads through min
-// and max, and complex numbers are ordered by their real part first.
-template <Op op>
-struct Operator {
-  float left_share, right_share;
+template <class Format>
+auto load(const std::byte* array, size_t index) {
+  typename Format::Stored value;
+  std::memcpy(&value, array + index * sizeof value, sizeof value);
+  return Format::widen(value);
+}
 
-  explicit Operator(Weights weights)
-      : left_share(static_cast<float>(weights.left) / (weights.left + weights.right)),
-        right_share(static_cast<float>(weights.right) / (weights.left + weights.right)) {}
-
-  template <std::integral T>
-  T operator()(T a, T b) const {
-    using Unsigned = std::make_unsigned_t<decltype(a + b)>;
-    if constexpr (op == Op::sum) return static_cast<Unsigned>(a) + static_cast<Unsigned>(b);
-    if constexpr (op == Op::prod) return static_cast<Unsigned>(a) * static_cast<Unsigned>(b);
-    if constexpr (op == Op::min) return a < b ? a : b;
-    if constexpr (op == Op::max) return a > b ? a : b;
-    if constexpr (op == Op::bit_and) return a & b;
-    if constexpr (op == Op::bit_or) return a | b;
-    if constexpr (op == Op::bit_xor) return a ^ b;
-  }
-
-  template <std::floating_point T>
-  T operator()(T a, T b) const {
-    if constexpr (op == Op::sum) return a + b;
-    if constexpr (op == Op::mean) return a * left_share + b * right_share;
-    if constexpr (op == Op::prod) return a * b;
-    if constexpr (op == Op::min) return (a < b) | (a != a) ? a : b;
-    if constexpr (op == Op::max) return (a > b) | (a != a) ? a : b;
-  }
-
-  template <class T>
-  Complex<T> operator()(Complex<T> a, Complex<T> b) const {
-    if constexpr (op == Op::sum) return {a.real + b.real, a.imag + b.imag};
-    if constexpr (op == Op::prod) {
-      return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
-    }
-    if (a.real != a.real || a.imag != a.imag) return a;
-    if (b.real != b.real || b.imag != b.imag) return b;
-    const bool less = a.real < b.real || (a.real == b.real && a.imag < b.imag);
-    return less == (op == Op::min) ? a : b;
-  }
-};
+template <class Format, class Value>
+void store(std::byte* array, size_t index, Value wide) {
+  const typename Format::Stored value = Format::narrow(wide);
+  std::memcpy(array + index * sizeof value, &value, sizeof value);
+}
 
 template <class Format, Op op>
 [[gnu::always_inline]] inline void merge_loop(std::byte* out, const std::byte* left,

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/basics.hpp"
+#include "reduce/elements.hpp"
 
 namespace gangline {
 
@@ -25,7 +26,6 @@ enum class Dtype : uint8_t {
   c64,
   c128
 };
-enum class Op : uint8_t { sum, mean, prod, min, max, bit_and, bit_or, bit_xor };
 
 // Both are in the order of their enum, and the dtypes have numpy's names.
 inline constexpr std::array<std::string_view, 15> kDtypeNames{
@@ -39,12 +39,6 @@ inline size_t item_size(Dtype dtype) {
                                                            8, 2, 2, 4, 8, 8, 16};
   return kSizes[size_t(dtype)];
 }
-
-// How many members each operand stands for. A half-precision mean travels as a running mean, so
-// that it cannot overflow, and needs them.
-struct Weights {
-  int left, right;
-};
 
 struct Reducer {
   size_t item_size = 0;

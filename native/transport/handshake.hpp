@@ -28,7 +28,7 @@ enum class Answer : uint8_t {
 };
 
 struct Hello {
-  static constexpr std::array<char, 8> kMagic{'g', 'a', 'n', 'g', 'l', 'i', 'n', 3};
+  static constexpr std::array<char, 8> kMagic{'g', 'a', 'n', 'g', 'l', 'i', 'n', 4};
 
   std::array<char, 8> magic = kMagic;  // ends with the version of the data protocol
   uint64_t generation, queue;          // the ids of what the link is for

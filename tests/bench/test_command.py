@@ -100,12 +100,12 @@ def test_asking_for_a_gpu_without_cupy_says_what_is_missing(monkeypatch):
 
 
 @pytest.mark.slow
-def test_device_arrays_get_both_baselines(tmp_path):
+def test_device_arrays_get_every_baseline(tmp_path):
     pytest.importorskip("torch")
     script = tmp_path / "fake.py"
     script.write_text(FAKE_CUPY)
     options = "bench --device cuda --sizes 8,1M --seconds 0"
     output = run("run", "-n", 2, script, *options.split())
-    for method in ("by hand", "Gloo"):
+    for method in ("through the host", "by hand", "Gloo"):
         assert f"all_reduce ({method})" in output
-    assert output.splitlines()[-1].count("x") == 2
+    assert output.splitlines()[-1].count("x") == 3

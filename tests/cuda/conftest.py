@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.gpus import LateGpu, RealGpu
+from tests.support.gpus import FakeGpu, RealGpu
 
 
-@pytest.fixture(params=[LateGpu, pytest.param(RealGpu, marks=pytest.mark.gpu)])
+@pytest.fixture(params=[FakeGpu, pytest.param(RealGpu, marks=pytest.mark.gpu)])
 def make_gpu(request):
     """Members call this to get a GPU."""
     return request.param

@@ -3,6 +3,7 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -125,3 +126,56 @@ def test_the_status_page_can_learn_how_busy_the_gpu_is():
     from gangline._control.usage import measure
 
     assert 0 <= measure(["0"])["0"] <= 1
+
+
+def test_a_result_for_pytorch_is_its_own_and_needs_no_room_in_cupys_pool(gang):
+    def member(group):
+        import torch
+
+        RealGpu().cupy.get_default_memory_pool().set_limit(size=1)
+        x, side = torch.ones(2 * MIB, device="cuda"), torch.cuda.Stream()
+        result = group.all_gather(x[::2])
+        address = result.data_ptr()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(2_000_000_000)
+        result.record_stream(side)
+        del result
+        assert torch.empty_like(x).data_ptr() != address
+
+    gang(2, member)
+
+
+def test_arrays_of_other_libraries(gang):
+    def member(group):
+        gpu = RealGpu()
+        x = gpu.put(np.arange(6))
+        only_interface = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
+        only_dlpack = SimpleNamespace(
+            __dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__
+        )
+
+        def on_a_new_thread():
+            group.all_reduce(only_interface)
+            group.all_reduce(only_dlpack)
+            return gpu.cupy.cuda.driver.ctxGetCurrent()
+
+        with ThreadPoolExecutor(1) as pool:
+            assert not pool.submit(on_a_new_thread).result()  # it is left as it was found
+        return gpu.get(x).tolist()
+
+    assert gang(2, member) == [[0, 4, 8, 12, 16, 20]] * 2
+
+
+def test_a_long_kernel_holds_up_neither_rejoin_nor_close(gang):
+    def member(group):
+        gpu = RealGpu()
+        for length in (10, 4 * MIB):
+            group.all_reduce(gpu.put(np.ones(length, np.float32)))
+        group.barrier()
+        with gpu.cupy.cuda.Stream(non_blocking=True) as busy:
+            gpu.delay(20)
+        group.abort()
+        group.rejoin().close()
+        return busy.done
+
+    assert gang(2, member) == [False, False]

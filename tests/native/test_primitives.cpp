@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "harness.hpp"
-#include "reduce/formats.hpp"
+#include "reduce/elements.hpp"
 
 namespace gangline {
 

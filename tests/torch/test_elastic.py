@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import gangline
 from gangline import elastic
 from tests.support.gang import hear, tell
+from tests.support.gpus import nccl_on_one_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
@@ -30,7 +32,7 @@ FAULTS = [
 JOIN_STEP = 18
 
 
-def new_state(seed):
+def new_state(seed, device="cpu"):
     import torch
     from torch import nn
 
@@ -47,7 +49,7 @@ def new_state(seed):
 
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    net = Network().double()
+    net = Network().double().to(device)
     optimizer = torch.optim.Adam(net.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     sampler = elastic.Sampler(SAMPLES, BATCH)
@@ -62,7 +64,8 @@ def dataset():
 
 
 def weights(state):
-    return np.concatenate([each.detach().numpy().ravel() for each in state["net"].parameters()])
+    parameters = state["net"].parameters()
+    return np.concatenate([each.detach().cpu().numpy().ravel() for each in parameters])
 
 
 def undisturbed():
@@ -81,12 +84,12 @@ def undisturbed():
     return weights(state)
 
 
-def member(backend, seed, settings, pauses=False):
+def member(backend, device, seed, settings, pauses=False):
     import torch
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    state = new_state(seed)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", **nccl_on_one_gpu())
+    state = new_state(seed, device)
     tell("ready")
     hear()
     sampler, optimizer = state["sampler"], state["optimizer"]
@@ -116,7 +119,7 @@ def member(backend, seed, settings, pauses=False):
                 model.register_comm_hook(None, allreduce_hook)
             while sampler.epoch < EPOCHS:
                 for (x, y), weight in sampler.batches(group, loader):
-                    at = state["step"]
+                    at, x, y = state["step"], x.to(device), y.to(device)
                     if (at, group.size, pauses) == (JOIN_STEP, 3, True):
                         tell("shrunk")
                         hear()
@@ -146,18 +149,27 @@ def member(backend, seed, settings, pauses=False):
     return os.getpid(), size, state["step"], causes, weights(state)
 
 
-@pytest.mark.parametrize("backend", ["gangline", "gloo"])
-def test_kills_a_freeze_a_shrink_and_a_join_leave_the_weights_right(warm_members, gang, backend):
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("gangline", "cpu"),
+        ("gloo", "cpu"),
+        pytest.param("gangline", "cuda", marks=pytest.mark.gpu),
+        pytest.param("nccl", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_kills_a_freeze_a_shrink_and_a_join_leave_the_weights_right(
+    warm_members, gang, backend, device
+):
     expected = gang.spawn(undisturbed).result()
     settings = {"address": gang.address, "group": gang.name(), "size": 4, "min_size": 3}
     settings["liveness"] = 3
+    work = partial(member, backend, device)
 
     def start(seeds):
         """Lets them join only when all are ready, so that the first generation has all four."""
         members = [
-            gang.spawn(
-                member, backend, seed, settings | {"rank": seed if seed < 4 else None}, seed == 3
-            )
+            gang.spawn(work, seed, settings | {"rank": seed if seed < 4 else None}, seed == 3)
             for seed in seeds
         ]
         assert all(each.hear() == "ready" for each in members)

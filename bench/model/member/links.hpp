@@ -25,6 +25,7 @@ class Links {
   }
 
   Traffic traffic{};
+  bool gpus_possible = false;
 
  private:
   void begin_step();

@@ -51,7 +51,8 @@ def convert(
         if containers and (values.is_number(leaf) or (out is None and is_jax(leaf)))
     }
     originals = [*given.leaves, *wanted.leaves]
-    gpu, views = _view_all([item for index, item in enumerate(originals) if index not in copies])
+    viewed = [item for index, item in enumerate(originals) if index not in copies]
+    caller, views = _view_all(viewed)
     in_order = iter(views)
     arrays = [copies[i].array if i in copies else next(in_order) for i in range(len(originals))]
     for array in arrays:
@@ -68,11 +69,12 @@ def convert(
     structure = given.structure ^ (digest(estimated) if estimated else 0)
 
     device = None
-    if gpu:
+    if caller:
+        from gangline.cuda._intake import footprints
         from gangline.cuda._pipeline import GpuCall
 
-        device = GpuCall(gpu, arrays, membership)
-        arrays = device.footprints()
+        device = GpuCall(caller, arrays, membership)
+        arrays = footprints(arrays, viewed)
 
     def result() -> Any:
         if out is not None:
@@ -97,13 +99,13 @@ def allocate(shape: Any, dtype: Any, shared: bool) -> np.ndarray[Any, Any]:
 
 
 def _view_all(objects: Sequence[Any]) -> tuple[Any, list[Array]]:
-    """Returns the GPU that holds the arrays, or None, and a numpy or cupy view of each."""
+    """Returns a `Caller` if the arrays are on a GPU, and a numpy or cupy view of each."""
     on_gpu = [_is_on_gpu(item) for item in objects]
     if not any(on_gpu):
         return None, [_host_view(item) for item in objects]
     if not all(on_gpu):
         raise ValueError("the arrays of one call must be all in host memory or all on one GPU")
-    from gangline.cuda._cupy import view_on_gpu
+    from gangline.cuda._intake import view_on_gpu
 
     return view_on_gpu(objects)
 

@@ -2,24 +2,26 @@
 
 The engine gets the same description of a call as for host arrays, and runs the same algorithm. But
 it asks a `GpuCall` to open and close each chunk, in place of touching the memory itself. While it
-works on one chunk, the next is being downloaded and the one before uploaded.
+works on one chunk, the next is being downloaded and the one before uploaded. A large all-reduce on
+one host needs none of that, and goes through `_windows`.
 
 A call first waits for the work that its caller had queued, and ends only when its own copies have.
 So it is ordered with every stream, and never waits for the device as a whole.
 """
 
 from collections import deque
-from collections.abc import Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from gangline._control.membership import Membership
 from gangline._libraries import Array, dtype_named
 from gangline._native import CHUNK
-from gangline.cuda._cache import cache_of
-from gangline.cuda._gpu import Event, Gpu, Pinned
+from gangline.cuda import _pool
+from gangline.cuda._driver import context_of
+from gangline.cuda._gpu import Caller, Mark, copy_array, copy_bytes
+from gangline.cuda._windows import Windows
 
 # A call needs at most three buffers at once, and downloads ahead only while it holds fewer.
 AHEAD = 3
@@ -52,129 +54,133 @@ class GpuCall:
     native/collective/call.hpp says what each must do.
     """
 
-    def __init__(self, gpu: Gpu, arrays: list[Array], membership: Membership) -> None:
-        self.results: list[Array] = []
-        self._gpu = gpu
+    _streams: _pool.Streams
+    _answer: Future[Any]
+
+    def __init__(self, caller: Caller, arrays: list[Array], membership: Membership) -> None:
+        self.results: list[Any] = []
+        self._caller = caller
         self._arrays = arrays  # any numpy arrays among them stand for numbers
-        self._cache = cache_of(membership)
-        self._streams: Any = None
+        self._membership = membership
+        self._begun = False
         self._copies: dict[int, Array] = {}  # of the arrays that are not contiguous, by index
         self._written: Sequence[int] = ()
         self._payloads: list[list[_Chunk]] = []
-        self._downloads: dict[tuple[int, int], tuple[Pinned, Event]] = {}  # by payload and chunk
-        self._uploads: deque[tuple[Pinned, Event]] = deque()
-        self._held: list[Pinned] = []
-        self._copying = False
-        self._ready: Event | Exception
+        # Pinned buffers are known by their addresses.
+        self._downloads: dict[tuple[int, int], tuple[int, Mark]] = {}  # by payload and chunk
+        self._uploads: deque[tuple[int, Mark]] = deque()
+        self._held: list[int] = []
+        self._working = False  # the work stream may have more than downloads on it
+        self._windows: Windows | None = None
+        self._ready: Callable[[], bool] | Exception
         try:
-            self._ready = gpu.caller_mark()
+            self._context = context_of(caller.device)
+            with self._context:
+                self._ready = caller.mark().done
         except Exception as error:
             self._ready = error  # it is no bad argument, so it is raised from inside the call
-
-    def footprints(self) -> list[np.ndarray[Any, Any]]:
-        """Numpy arrays with the arrays' addresses and layouts. Their memory must never be read."""
-        return [a if isinstance(a, np.ndarray) else self._footprint(a) for a in self._arrays]
-
-    def _footprint(self, array: Array) -> np.ndarray[Any, Any]:
-        layout = {
-            "version": 3,
-            "data": (self._gpu.address(array) or 1, self._gpu.is_read_only(array)),
-            "shape": array.shape,
-            "strides": array.strides,
-            "typestr": f"|V{array.dtype.itemsize}",
-        }
-        dtype: np.dtype[Any] = array.dtype
-        return np.asarray(SimpleNamespace(__array_interface__=layout)).view(dtype)
 
     def ready(self) -> bool:
         if isinstance(self._ready, Exception):
             raise self._ready
-        return self._ready.done
+        with self._context:
+            return self._ready()
 
     def begin(self, read: Sequence[int], written: Sequence[int]) -> dict[int, int]:
         """Takes the indices of the arrays that are not contiguous, and returns their copies'."""
-        self._streams = self._cache.take_streams(self._gpu)
         self._written = written
-        with self._gpu.activate(self._streams):
+        with self._context:
+            self._streams = _pool.take_streams(self._caller.device)
+            self._begun = True
             for index in {*read, *written}:
-                array = self._arrays[index]
-                self._copies[index] = self._gpu.empty(array.shape, array.dtype)
+                self._copies[index] = self._caller.scratch(self._arrays[index], self._streams.work)
             for index in read:
-                self._gpu.copy(self._copies[index], self._arrays[index])
-            self._copying = bool(self._copies)
-        return {index: self._gpu.address(copy) for index, copy in self._copies.items()}
+                copy_array(self._copies[index], self._arrays[index], self._streams.work)
+        self._working = bool(read)
+        return {index: copy.data.ptr for index, copy in self._copies.items()}
 
     def end(self, succeeded: bool) -> None:
-        if self._streams is None:
+        if not self._begun:
             return
-        with self._gpu.activate(self._streams):
-            if succeeded:
-                self._await_uploads()
-                for index in self._written:
-                    self._gpu.copy(self._arrays[index], self._copies[index])
-            self._gpu.work_mark().synchronize()
-            self._gpu.upload_mark().synchronize()
-        self._await_uploads()
+        windows, self._windows = self._windows, None
+        # A thread that is setting up windows may be stuck on the work stream. It touches none of
+        # the arrays, and `_use_windows` has left nothing else on either stream.
+        idle = windows is not None and windows.is_setting_up()
+        with self._context:
+            self._await_uploads()
+            for index in self._written if succeeded else ():
+                copy_array(self._arrays[index], self._copies[index], self._streams.work)
+            for stream in () if idle else self._streams:
+                stream.synchronize()
+        self._begun = False
         while self._held:
-            self._cache.give_buffer(self._held.pop())
+            _pool.give_buffer(self._held.pop())
         self._copies.clear()
-        streams, self._streams = self._streams, None
-        self._cache.give_streams(self._gpu, streams)
+        give_streams = partial(_pool.give_streams, self._caller.device, self._streams)
+        if windows:
+            windows.close(then=give_streams)
+        else:
+            give_streams()
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> int:
-        with self._gpu.activate(self._streams):
-            self.results.append(self._gpu.empty_for_caller(shape, dtype_named(dtype)))
-            self._ready = self._gpu.caller_mark()
-        return self._gpu.address(self.results[-1])
+        with self._context:
+            array, address = self._caller.result(shape, dtype_named(dtype))
+            self.results.append(array)
+            self._ready = self._caller.mark().done
+        return address
 
     def copy(self, target: int, source: int, size: int) -> None:
-        with self._gpu.activate(self._streams):
-            self._gpu.download(target, source, size)
-        self._copying = True
+        self._working = True
+        with self._context:
+            copy_bytes(target, source, size, self._streams.work)
+
+    def finish_work(self) -> None:
+        if self._working or self._uploads:
+            with self._context:
+                self._await_uploads()
+                self._streams.work.synchronize()
+            self._working = False
+
+    # Through pinned buffers.
 
     def stage(self, pieces: Sequence[_Piece]) -> int:
         # The new payload may read what an earlier one has written, on the other stream.
-        self._await_uploads()
-        if self._copying:
-            with self._gpu.activate(self._streams):
-                self._gpu.work_mark().synchronize()
-            self._copying = False
+        self.finish_work()
         self._payloads.append(_cut(pieces))
         return len(self._payloads) - 1
 
     def open(self, payload: int, chunk: int) -> int:
-        with self._gpu.activate(self._streams):
+        with self._context:
             if (payload, chunk) not in self._downloads:
                 self._download(payload, chunk)
             if chunk + 1 < len(self._payloads[payload]) and len(self._held) < AHEAD:
                 self._download(payload, chunk + 1)
-        buffer, downloaded = self._downloads[payload, chunk]
-        downloaded.synchronize()
-        return buffer.ptr
+            buffer, downloaded = self._downloads[payload, chunk]
+            downloaded.synchronize()
+        return buffer
 
     def close(self, payload: int, chunk: int) -> None:
         buffer, _ = self._downloads.pop((payload, chunk))
-        writes = [part for part in self._payloads[payload][chunk] if part[1]]
-        with self._gpu.activate(self._streams):
-            for _, target, offset, length in writes:
-                self._gpu.upload(target, buffer.ptr + offset, length)
-            if writes:
-                self._uploads.append((buffer, self._gpu.upload_mark()))
-            else:
-                self._cache.give_buffer(buffer)
+        if writes := [part for part in self._payloads[payload][chunk] if part[1]]:
+            with self._context:
+                for _, target, offset, length in writes:
+                    copy_bytes(target, buffer + offset, length, self._streams.upload)
+                self._uploads.append((buffer, Mark(self._streams.upload.ptr)))
+        else:
+            _pool.give_buffer(buffer)
         self._held.remove(buffer)
 
     def _download(self, payload: int, chunk: int) -> None:
         buffer = self._take_buffer()
         for source, _, offset, length in self._payloads[payload][chunk]:
             if source:
-                self._gpu.download(buffer.ptr + offset, source, length)
-        self._downloads[payload, chunk] = buffer, self._gpu.work_mark()
+                copy_bytes(buffer + offset, source, length, self._streams.work)
+        self._downloads[payload, chunk] = buffer, Mark(self._streams.work.ptr)
 
-    def _take_buffer(self) -> Pinned:
-        while self._uploads and self._uploads[0][1].done:
+    def _take_buffer(self) -> int:
+        while self._uploads and self._uploads[0][1].done():
             self._finish_upload()
-        while (buffer := self._cache.take_buffer(self._gpu, must=not self._uploads)) is None:
+        while (buffer := _pool.take_buffer(must=not self._uploads)) is None:
             self._finish_upload()
         self._held.append(buffer)
         return buffer
@@ -184,6 +190,33 @@ class GpuCall:
             self._finish_upload()
 
     def _finish_upload(self) -> None:
-        buffer, event = self._uploads.popleft()
-        event.synchronize()
-        self._cache.give_buffer(buffer)
+        buffer, uploaded = self._uploads.popleft()
+        uploaded.synchronize()
+        _pool.give_buffer(buffer)
+
+    # Through windows. The first two only start their work. Once the call is `ready` again, `answer`
+    # gives the outcome.
+
+    def offer_window(self, dtype: str, op: int) -> None:
+        self._expect(self._use_windows().offer(dtype, op))
+
+    def map_windows(self, handles: bytes) -> None:
+        self._expect(self._use_windows().map(handles))
+
+    def answer(self) -> Any:
+        return self._answer.result()
+
+    def merge(self, stretches: bytes) -> None:
+        assert self._windows
+        self._working = True
+        with self._context:
+            self._windows.merge(stretches)
+
+    def _use_windows(self) -> Windows:
+        self.finish_work()
+        if self._windows is None:
+            self._windows = Windows(self._caller.device, self._streams.work, self._membership)
+        return self._windows
+
+    def _expect(self, answer: Future[Any]) -> None:
+        self._answer, self._ready = answer, answer.done

@@ -6,6 +6,7 @@ cupy and torch are optional and slow to load, so neither is imported until an ar
 import importlib
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,7 +114,7 @@ def empty(spec: ArraySpec, gpu: int | None) -> Array:
     dtype = dtype_of(spec.dtype)
     if spec.library == "numpy":
         return np.empty(spec.shape, dtype)
-    with library.cuda.Device(gpu):
+    with _current(library.cuda.Device(gpu).id):
         return library.empty(spec.shape, dtype)
 
 
@@ -127,7 +128,7 @@ def copy(target: Array, source: Array) -> None:
     elif isinstance(target, np.ndarray):
         target[...] = source
     else:
-        with target.device:
+        with _current(target.device.id):
             sys.modules["cupy"].copyto(target, source)
 
 
@@ -137,15 +138,19 @@ def synchronize(arrays: Iterable[Array]) -> None:
         if gpu is not None and tensor:
             sys.modules["torch"].cuda.synchronize(gpu)
         elif gpu is not None:
-            sys.modules["cupy"].cuda.Device(gpu).synchronize()
+            with _current(gpu):
+                sys.modules["cupy"].cuda.runtime.deviceSynchronize()
 
 
 def download(array: Array) -> Bytes:
     """Returns the bytes of an array from `empty`: a view of host memory, or a copy from a GPU."""
     if is_tensor(array):
         host = _flat_bytes(array).cpu().numpy()
+    elif isinstance(array, np.ndarray):
+        host = array
     else:
-        host = array if isinstance(array, np.ndarray) else array.get()
+        with _current(array.device.id):
+            host = array.get()
     flat: Bytes = host.reshape(-1).view(np.uint8)
     return flat
 
@@ -159,8 +164,15 @@ def upload(array: Array, data: Bytes) -> None:
     elif is_tensor(array):
         _flat_bytes(array).copy_(sys.modules["torch"].from_numpy(data))
     else:
-        with array.device:
+        with _current(array.device.id):
             array.set(data.view(array.dtype).reshape(array.shape))
+
+
+def _current(gpu: int) -> AbstractContextManager[None]:
+    """Unlike cupy's `with device`, this makes no context on the first GPU when it is left."""
+    from gangline.cuda._driver import context_of
+
+    return context_of(gpu)
 
 
 def _is_of_ml_dtypes(dtype: np.dtype[Any]) -> bool:

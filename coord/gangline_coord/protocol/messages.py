@@ -25,7 +25,7 @@ from msgspec import Meta, Struct
 from . import limits
 
 VERSION = 1  # of this protocol
-DATA_VERSION = 3  # of the protocol between members, which the coordinator only compares
+DATA_VERSION = 4  # of the protocol between members, which the coordinator only compares
 DEFAULT_PORT = 29470
 CONTROL_PATH = "/v1/member"
 HEARTBEAT_PATH = "/v1/pulse"

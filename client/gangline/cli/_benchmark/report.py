@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from .sweep import BY_HAND, GANGLINE, GLOO, Outcome, Plan, Row
+from .sweep import BY_HAND, GANGLINE, Outcome, Plan, Row
 from .units import format_size
 
 
@@ -107,7 +107,7 @@ def _series(outcome: Outcome) -> dict[tuple[str, str], list[Row]]:
 
 def _speedups(series: dict[tuple[str, str], list[Row]]) -> Iterator[list[str]]:
     rows = {method: rows for (name, method), rows in series.items() if name == "all_reduce"}
-    baselines = [baseline for baseline in (BY_HAND, GLOO) if baseline in rows]
+    baselines = [method for method in rows if method != GANGLINE]
     yield ["size", *(f"against {baseline}" for baseline in baselines)]
     for i, row in enumerate(rows[GANGLINE]):
         ratios = (rows[base][i].microseconds / row.microseconds for base in baselines)

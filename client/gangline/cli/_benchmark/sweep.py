@@ -1,6 +1,7 @@
 """One member's part in a run of `gangline bench`."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from gangline import Group
+from gangline import Group, _native
 from gangline._libraries import dtype_named
 
 from . import gloo
@@ -18,6 +19,7 @@ from .timing import Library, measure
 from .work import COLLECTIVES, Load, Work, reduction
 
 GANGLINE = "Gangline"
+THROUGH_HOST = "through the host"
 BY_HAND = "by hand"
 GLOO = "Gloo"
 
@@ -74,6 +76,7 @@ class _Method:
     name: str
     library: Library
     prepare: Callable[[Load], Work]
+    setting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 def sweep(group: Group, plan: Plan, advance: Callable[[], object]) -> Outcome:
@@ -134,6 +137,8 @@ def _baselines(
 
         return reduction(lambda x: partial(call, x), group.rank, group.size, load)
 
+    prepare = partial(COLLECTIVES["all_reduce"].prepare, group)
+    yield _Method(THROUGH_HOST, Library.of(group), prepare, _without_cuda_ipc)
     yield _Method(BY_HAND, Library.of(group), by_hand)
     if plan.op != "sum" or plan.dtype not in gloo.DTYPES:
         notes.append(f"Gloo is measured only for sums of {', '.join(sorted(gloo.DTYPES))}.")
@@ -144,9 +149,19 @@ def _baselines(
         yield _Method(GLOO, peer, partial(reduction, peer.bind_sum, peer.rank, peer.size))
 
 
+@contextlib.contextmanager
+def _without_cuda_ipc() -> Iterator[None]:
+    usual = _native.use_windows_from(sys.maxsize)
+    try:
+        yield
+    finally:
+        _native.use_windows_from(usual)
+
+
 def _row(group: Group, name: str, method: _Method, load: Load, budget: float) -> Row:
     collective = COLLECTIVES[name]
-    timing = measure(method.library, method.prepare(load), budget)
+    with method.setting():
+        timing = measure(method.library, method.prepare(load), budget)
     seconds = max(group.exchange(timing.seconds)) / collective.transfers
     size = load.count * load.dtype.itemsize
     bandwidth = size / seconds / 1e9
