@@ -6,6 +6,7 @@ median turn's time, and in a turn the slowest member counts. Members share the G
     python -m bench.gpu
 """
 
+import logging
 import statistics
 import sys
 from collections import defaultdict
@@ -22,6 +23,8 @@ _SECONDS = 0.15  # for each size and way, in each turn
 
 
 def _turns(group: gangline.Group, plan: Plan, count: int) -> list[Outcome]:
+    logging.basicConfig()
+    logging.getLogger("gangline.cuda").setLevel(logging.INFO)  # says if CUDA IPC cannot be used
     return [sweep(group, plan, lambda: None) for _ in range(count)]
 
 

@@ -1,4 +1,4 @@
-"""Recognises the arrays of PyTorch and JAX, and the dtype of ml_dtypes.
+"""Recognises the arrays of cupy, PyTorch and JAX, and the dtype of ml_dtypes.
 
 These libraries are optional or slow to load, so nothing here imports one before it is needed.
 """
@@ -24,6 +24,10 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 def is_tensor(item: object) -> bool:
     return isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_cupy(item: object) -> bool:
+    return isinstance(item, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def is_jax(item: object) -> bool:

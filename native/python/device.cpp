@@ -39,10 +39,14 @@ class PythonDevice final : public Device {
 
   void end(bool succeeded) override {
     const Visit visit(*this);
-    try {
-      object_.attr("end")(succeeded);
-    } catch (const nb::python_error&) {
-      if (succeeded) throw;  // otherwise the call already has an error, which came first
+    // A signal handler may raise while copies are still in flight. A broken GPU raises every time.
+    for (int attempt = 0; attempt < 3; ++attempt) {
+      try {
+        object_.attr("end")(succeeded);
+        return;
+      } catch (const nb::python_error&) {
+        if (succeeded) throw;  // otherwise the call already has an error, which came first
+      }
     }
   }
 

@@ -57,9 +57,6 @@ def test_a_call_does_not_wait_for_other_streams(gang, transport):
 
 @pytest.mark.parametrize("length", [10, 4 * MIB])
 def test_torch_tensors_on_a_side_stream(gang, length):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("this build of torch has no CUDA")
-
     def member(group):
         import torch
 
@@ -149,13 +146,13 @@ def test_arrays_of_other_libraries(gang):
     def member(group):
         gpu = RealGpu()
         x = gpu.put(np.arange(6))
+        strided = x[::2]
         only_interface = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
-        only_dlpack = SimpleNamespace(
-            __dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__
-        )
+        only_dlpack = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=lambda: (2, 0))
 
         def on_a_new_thread():
             group.all_reduce(only_interface)
+            group.all_gather(strided)
             group.all_reduce(only_dlpack)
             return gpu.cupy.cuda.driver.ctxGetCurrent()
 

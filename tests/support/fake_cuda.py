@@ -44,6 +44,7 @@ class _Thread(threading.local):
     def __init__(self):
         self.devices = [None]  # a stack, with no context at its bottom
         self.streams = {}
+        self.torch_device = 0  # PyTorch remembers this, to put off making a context
 
 
 _thread = _Thread()
@@ -145,10 +146,13 @@ def get_current_stream(device=None):
 
 class Event:
     def __init__(self, disable_timing):
-        self.ptr, self._device, self._polls = self, _use(), 0
+        self.ptr, self._device = weakref.proxy(self), _use()
+
+    def __del__(self):
+        _use()
 
     def record(self, pointer):
-        self._stream = Stream.all[pointer]
+        self._stream, self._polls = Stream.all[pointer], 0
         assert self._stream.device == _use(self._device)
         self._count = self._stream.finished + len(self._stream.queue)
 
@@ -356,6 +360,14 @@ def _torch_stream(stream):
     stream.use()
     yield
     before.use()
+    Device(_thread.torch_device).use()
+
+
+@contextmanager
+def _torch_device(index):
+    before, _thread.torch_device = _thread.torch_device, index
+    yield
+    _thread.torch_device = before
 
 
 def install_torch():
@@ -369,6 +381,7 @@ def install_torch():
         cuda=Names(
             current_stream=get_current_stream,
             stream=_torch_stream,
+            device=_torch_device,
             ExternalStream=lambda pointer, device: Stream.all[pointer],
         ),
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from gangline import _native
 from gangline._control.membership import Membership
-from gangline._libraries import Array, bits_of_tensor, is_jax, is_tensor
+from gangline._libraries import Array, bits_of_tensor, is_cupy, is_jax, is_tensor
 from gangline._ops import values
 from gangline._ops.containers import Flattened, digest
 
@@ -120,6 +120,8 @@ def _check_dtype(dtype: np.dtype[Any]) -> None:
 def _is_on_gpu(item: Any) -> bool:
     if isinstance(item, np.ndarray):
         return False
+    if is_cupy(item):
+        return True
     if is_tensor(item):
         return bool(item.is_cuda)
     if is_jax(item):

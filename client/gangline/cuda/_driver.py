@@ -9,6 +9,10 @@ import ctypes
 from functools import cache
 from typing import Any
 
+from gangline.cuda import _cupy_with_a_gpu
+
+_cupy_with_a_gpu()  # says what is missing, where loading the driver would only fail
+
 IPC_HANDLE = 64  # bytes
 
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL

@@ -1,14 +1,16 @@
 """One call's use of one GPU: its streams, copies and allocations, through cupy."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gangline._libraries import Array, bits_of_tensor
 from gangline.cuda import _cupy_with_a_gpu
+from gangline.cuda._driver import context_of
 
 cupy = _cupy_with_a_gpu()
 runtime = cupy.cuda.runtime
@@ -16,17 +18,36 @@ runtime = cupy.cuda.runtime
 _NOT_READY = 600  # cudaErrorNotReady
 
 Stream = Any  # cupy's
+T = TypeVar("T")
+
+# Events are reused, since destroying one on a thread with no GPU current makes a context on the
+# first.
+_idle_events: defaultdict[int, list[Any]] = defaultdict(list)  # by device
+
+
+def popped(items: list[T]) -> T | None:
+    """Takes an item from a list that threads share without a lock."""
+    try:
+        return items.pop()
+    except IndexError:
+        return None
 
 
 class Mark:
     """Is done when all that had been queued on a stream when it was made has finished."""
 
-    def __init__(self, stream: int) -> None:
-        self._event = None
+    _event = None
+
+    def __init__(self, device: int, stream: int) -> None:
         # An event takes a trip to the GPU, where other processes may be having their turn.
         if runtime.streamQuery(stream):
-            self._event = cupy.cuda.Event(disable_timing=True)
+            self._idle = _idle_events[device]
+            self._event = popped(self._idle) or cupy.cuda.Event(disable_timing=True)
             runtime.eventRecord(self._event.ptr, stream)
+
+    def __del__(self) -> None:
+        if self._event:
+            self._idle.append(self._event)
 
     def done(self) -> bool:
         # cupy's own `done` stays False for ever after a CUDA error.
@@ -59,7 +80,7 @@ class Caller:
     # allocated it, without waiting.
 
     def mark(self) -> Mark:
-        return Mark(self._stream.cuda_stream if self._torch else self._stream.ptr)
+        return Mark(self.device, self._stream.cuda_stream if self._torch else self._stream.ptr)
 
     def result(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, int]:
         """Returns a new array and its address. Write to it only once the next `mark` is done."""
@@ -77,7 +98,9 @@ class Caller:
         if not self._torch:
             with _using(stream):
                 return cupy.empty(shape, dtype)
-        with self._torch.cuda.stream(stream):
+        # PyTorch has its own idea of the thread's device, and sets that one as it leaves a block.
+        cuda = self._torch.cuda
+        with context_of(self.device), cuda.device(self.device), cuda.stream(stream):
             kind = getattr(self._torch, dtype.name)
             return self._torch.empty(shape, dtype=kind, device=f"cuda:{self.device}")
 

@@ -20,7 +20,7 @@ from gangline._libraries import Array, dtype_named
 from gangline._native import CHUNK
 from gangline.cuda import _pool
 from gangline.cuda._driver import context_of
-from gangline.cuda._gpu import Caller, Mark, copy_array, copy_bytes
+from gangline.cuda._gpu import Caller, Mark, Stream, copy_array, copy_bytes
 from gangline.cuda._windows import Windows
 
 # A call needs at most three buffers at once, and downloads ahead only while it holds fewer.
@@ -102,7 +102,7 @@ class GpuCall:
     def end(self, succeeded: bool) -> None:
         if not self._begun:
             return
-        windows, self._windows = self._windows, None
+        windows = self._windows
         # A thread that is setting up windows may be stuck on the work stream. It touches none of
         # the arrays, and `_use_windows` has left nothing else on either stream.
         idle = windows is not None and windows.is_setting_up()
@@ -112,7 +112,7 @@ class GpuCall:
                 copy_array(self._arrays[index], self._copies[index], self._streams.work)
             for stream in () if idle else self._streams:
                 stream.synchronize()
-        self._begun = False
+        self._begun, self._windows = False, None
         while self._held:
             _pool.give_buffer(self._held.pop())
         self._copies.clear()
@@ -165,7 +165,7 @@ class GpuCall:
             with self._context:
                 for _, target, offset, length in writes:
                     copy_bytes(target, buffer + offset, length, self._streams.upload)
-                self._uploads.append((buffer, Mark(self._streams.upload.ptr)))
+                self._uploads.append((buffer, self._mark(self._streams.upload)))
         else:
             _pool.give_buffer(buffer)
         self._held.remove(buffer)
@@ -175,7 +175,10 @@ class GpuCall:
         for source, _, offset, length in self._payloads[payload][chunk]:
             if source:
                 copy_bytes(buffer + offset, source, length, self._streams.work)
-        self._downloads[payload, chunk] = buffer, Mark(self._streams.work.ptr)
+        self._downloads[payload, chunk] = buffer, self._mark(self._streams.work)
+
+    def _mark(self, stream: Stream) -> Mark:
+        return Mark(self._caller.device, stream.ptr)
 
     def _take_buffer(self) -> int:
         while self._uploads and self._uploads[0][1].done():

@@ -1,15 +1,14 @@
 """The pinned buffers and streams that calls reuse.
 
 They last as long as the process. Freeing pinned memory waits for every kernel on the GPU, so one
-stuck kernel would hold up `close` or `rejoin` for ever. Each list's `pop` and `append` are atomic,
-so there is no lock for a signal handler to run into.
+stuck kernel would hold up `close` or `rejoin` for ever.
 """
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from gangline._native import CHUNK
-from gangline.cuda._gpu import Stream, cupy, runtime
+from gangline.cuda._gpu import Stream, cupy, popped, runtime
 
 POOLED = 6  # buffers; a call adds one beyond these only if it has no upload to wait for
 
@@ -29,11 +28,8 @@ _idle_streams: defaultdict[int, list[Streams]] = defaultdict(list)  # by device
 
 
 def take_buffer(*, must: bool) -> int | None:
-    try:
-        return _idle_buffers.pop()
-    except IndexError:
-        if len(_buffers) >= POOLED and not must:
-            return None
+    if (idle := popped(_idle_buffers)) or (len(_buffers) >= POOLED and not must):
+        return idle
     address: int = runtime.hostAlloc(CHUNK, _PORTABLE)
     _buffers.append(address)
     return address
@@ -45,10 +41,8 @@ def give_buffer(address: int) -> None:
 
 def take_streams(device: int) -> Streams:
     """`device` must be current."""
-    try:
-        return _idle_streams[device].pop()
-    except IndexError:
-        return Streams(cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True))
+    idle = popped(_idle_streams[device])
+    return idle or Streams(cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True))
 
 
 def give_streams(device: int, streams: Streams) -> None:

@@ -12,6 +12,7 @@ Loading a kernel and opening a mapping can wait in the same way. So they run on 
 own, which a call abandons if it times out or its generation ends.
 """
 
+import atexit
 import logging
 import secrets
 import threading
@@ -27,7 +28,7 @@ import numpy as np
 from gangline._control.membership import Membership
 from gangline._native import WINDOW, WINDOW_HANDLE
 from gangline.cuda import _driver, _kernels
-from gangline.cuda._gpu import Stream, copy_bytes, runtime
+from gangline.cuda._gpu import Stream, copy_bytes, popped, runtime
 
 T = TypeVar("T")
 
@@ -36,7 +37,9 @@ _STAMP_SIZE = WINDOW_HANDLE - _driver.IPC_HANDLE
 _STAMP, _PEEKED, _TABLE, _END = WINDOW, WINDOW + 256, WINDOW + 512, WINDOW + (64 << 10)
 _STRETCH_SIZE = 24
 _BLOCKS, _THREADS = 32, 256  # for each stretch, which has at most 512 KiB
+_EXIT_WAIT = 2.0  # seconds
 
+_threads = weakref.WeakSet[threading.Thread]()
 _log = logging.getLogger("gangline.cuda")
 
 
@@ -72,8 +75,6 @@ _mappings: weakref.WeakKeyDictionary[Membership, _Mappings] = weakref.WeakKeyDic
 class Windows:
     """One call's use of windows. `merge` needs `device` to be current."""
 
-    _latest: Future[Any]
-
     def __init__(self, device: int, stream: Stream, membership: Membership) -> None:
         self._device = device
         self._stream = stream
@@ -81,6 +82,7 @@ class Windows:
         self._kernels: _kernels.Kernels | None = None
         self._peers: list[_Mapping] = []
         self._addresses: list[int] = []  # by rank
+        self._setting_up: Future[Any] | None = None
         fresh: _Mappings = {}
         self._mappings = _mappings.setdefault(membership, fresh)
         if self._mappings is fresh:
@@ -90,7 +92,7 @@ class Windows:
         """Gives this member's handle, which is empty if it cannot take part."""
         key = self._device, dtype, op
         if self._own is None:
-            self._own = _pop(_idle[self._device])
+            self._own = popped(_idle[self._device])
 
         def set_up() -> bytes:
             if key not in _loaded:
@@ -137,7 +139,7 @@ class Windows:
         self._kernels.merge(grid, (_THREADS,), arguments, stream=self._stream)
 
     def is_setting_up(self) -> bool:
-        return not self._latest.done()
+        return self._setting_up is not None and not self._setting_up.done()
 
     def close(self, then: Callable[[], None]) -> None:
         """Gives the window back and calls `then`, once no abandoned thread uses the stream."""
@@ -148,10 +150,13 @@ class Windows:
                 _idle[self._device].append(self._own)
             then()
 
-        self._latest.add_done_callback(give_back)
+        if self._setting_up:
+            self._setting_up.add_done_callback(give_back)
+        else:
+            give_back(None)
 
     def _open(self, own: _Window, handle: bytes) -> _Mapping | None:
-        while address := _pop(_unused[self._device]):
+        while address := popped(_unused[self._device]):
             _attempt("close a mapping", partial(_driver.close_handle, address))
         mapping = _attempt("map a peer's window", partial(_Mapping, self._device, handle))
         if mapping is None:
@@ -169,7 +174,7 @@ class Windows:
         return None
 
     def _run(self, work: Callable[[], T], *, at_once: bool) -> Future[T]:
-        future = self._latest = Future[T]()
+        future = Future[T]()
 
         def run() -> None:
             try:
@@ -181,8 +186,17 @@ class Windows:
         if at_once:
             run()
         else:
-            threading.Thread(target=run, name="gangline-cuda", daemon=True).start()
+            _threads.add(thread := threading.Thread(None, run, "gangline-cuda", daemon=True))
+            thread.start()
+            self._setting_up = future
         return future
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    """CUDA's libraries are torn down at exit, which a thread that is inside one may not survive."""
+    for thread in [thread for thread in _threads if thread.is_alive()]:
+        thread.join(_EXIT_WAIT)
 
 
 def _attempt(what: str, make: Callable[[], T]) -> T | None:
@@ -191,11 +205,4 @@ def _attempt(what: str, make: Callable[[], T]) -> T | None:
         return make()
     except (RuntimeError, OSError) as error:
         _log.info("CUDA IPC: this member cannot %s: %s", what, error)
-        return None
-
-
-def _pop(items: list[T]) -> T | None:
-    try:
-        return items.pop()
-    except IndexError:
         return None

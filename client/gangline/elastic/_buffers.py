@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gangline._libraries import Array, is_tensor
+from gangline._libraries import Array, is_cupy, is_tensor
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -35,8 +35,7 @@ class ArraySpec(NamedTuple):
 
 
 def is_array(value: object) -> bool:
-    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
-    return type(value) is np.ndarray or is_tensor(value) or isinstance(value, cupy_array)
+    return type(value) is np.ndarray or is_tensor(value) or is_cupy(value)
 
 
 def check(array: Array) -> None:
