@@ -1,4 +1,5 @@
-# An indexed job. It needs a secret called gangline; docs/deployment.md has the commands.
+# An indexed job, for Kubernetes 1.29 or later. It needs a secret called gangline; docs/deployment.md
+# has the commands.
 # All pods of a job are alike, so each has the sidecar. The workers use that of pod 0.
 apiVersion: v1
 kind: Service
@@ -18,6 +19,9 @@ spec:
   completionMode: Indexed # sets JOB_COMPLETION_INDEX, which becomes the rank
   completions: 4
   parallelism: 4
+  # This counts the restarts of all pods together, and one failure restarts every worker. So it is
+  # the pods times the failures that end the job.
+  backoffLimit: 40
   template:
     spec:
       subdomain: train
