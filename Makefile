@@ -16,8 +16,13 @@ test: $(ENGINE) $(VENV)/.has-test
 	$(BIN)/pytest
 
 # The tests against Spark, Ray, PyTorch, JAX, LightGBM and a browser, and the other slow ones.
+# Most of them spend much of their time waiting, so those that only compute run beside them, on one
+# core and at the lowest priority.
 test-all: $(ENGINE) test-all-packages
-	$(BIN)/pytest -m slow
+	CMAKE_BUILD_PARALLEL_LEVEL=1 nice -n 19 $(BIN)/pytest -m "slow and background" \
+	  >$(VENV)/background.log 2>&1 & \
+	$(BIN)/pytest -m "slow and not background"; status=$$?; \
+	wait $$! || status=1; cat $(VENV)/background.log; exit $$status
 
 test-all-packages: $(addprefix $(VENV)/.has-,peers $(INTEL_MPI) test spark ray lightgbm test-all)
 

@@ -9,7 +9,7 @@ from bench.model.__main__ import force, main
 from bench.model.simulation import MIB, Case, estimate, simulate
 from tests.support import hosts
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]  # the first one compiles the simulator
+pytestmark = [pytest.mark.slow, pytest.mark.background, pytest.mark.timeout(900)]
 
 # Links so slow that cores and latency do not count.
 SLOW = Case("all_reduce", hosts=8, size=16 * MIB, link_rate=1e7)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.background, pytest.mark.timeout(1800)]
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = """

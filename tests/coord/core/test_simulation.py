@@ -226,6 +226,8 @@ class Simulation:
         describe_all(self.core.groups.values(), self.now)
 
 
+@pytest.mark.background
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", [*SEEDS, *slow(*range(len(SEEDS), 40))])
 def test_jobs_recover_from_any_order_of_faults(seed):
     simulation = Simulation(seed)
