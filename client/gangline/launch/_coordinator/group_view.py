@@ -53,6 +53,7 @@ class GroupView(msgspec.Struct, frozen=True):
     frozen: Sequence[str] = ()  # expelled for missing their heartbeats, and not back since
     finishers: Sequence[str] = ()  # the members of the generation that finished the job
     silences: Mapping[str, Silence] = {}  # of the members
+    silences_by_rank: Mapping[int, Silence] = {}  # the same, for a runner that gives no labels
 
 
 def read_group(address: str, token: str | None, group: str, job: str | None) -> GroupView:
@@ -111,6 +112,11 @@ def _view(group: GroupStatus, job: str | None) -> GroupView:
             for m in present
             if m.rank is not None
             for label in _labels([m])
+        },
+        silences_by_rank={
+            m.rank: Silence(m.silent, m.liveness)
+            for m in present
+            if m.rank is not None and m.state != "left"
         },
     )
 

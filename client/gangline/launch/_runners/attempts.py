@@ -1,29 +1,26 @@
 """The driver's half of a runner, which `gangline.run`, Spark and Ray share.
 
 The driver is the process that asks for the job and gets its results. A runner supplies only a way
-to start the tasks on its platform. This module gives each attempt a coordinator, and works out the
-first cause of a failure. It decides nothing: like the supervisor of `gangline run`, it reports to
-the launcher's policy and carries out its orders. The tasks' half is in `task.py`.
+to start the tasks on its platform. This module runs the attempts, and works out the first cause
+of a failure. It decides nothing: like the supervisor of `gangline run`, it reports to the
+launcher's policy and carries out its orders. `driver.py` gives each attempt its coordinator, and
+the tasks' half is in `task.py`.
 """
 
 import contextlib
 import logging
 import pickle
-import secrets
 import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-from gangline._control.errors import GroupAborted
-from gangline._control.trace_file import TraceFile
-from gangline.launch._coordinator.embedded import Coordinator
-from gangline.launch._coordinator.slowdowns import SlowdownWatch
+from gangline._control.errors import GanglineError, GroupAborted
 from gangline.launch._job.model import Role, job_of_gang
+from gangline.launch._runners.driver import Attempt, Driver
 from gangline.launch._runners.task import Outcome
 from gangline.launch._supervision.events import Exited
 from gangline.launch._supervision.policy import Policy
 
-_GROUP = "default"
 _log = logging.getLogger("gangline.launch")
 
 
@@ -46,6 +43,8 @@ def run_attempts(
     max_restarts: int = 0,
     host: str = "127.0.0.1",
     advertise: str | None = None,
+    address: str | None = None,
+    token: str | None = None,
 ) -> list[Any]:
     """Calls `start(settings, frozen)` until an attempt succeeds; returns its results by rank.
 
@@ -55,6 +54,10 @@ def run_attempts(
     at the first failure, and should then stop the other tasks. An exception from `start` is passed
     on and not retried. Once the restarts are spent, the last attempt's first cause is raised.
 
+    With `address`, the attempts use the `gangline serve` there instead, each as a group with a new
+    name. Its `token` defaults to GANGLINE_TOKEN. `JoinError` is raised before any task starts if
+    that coordinator cannot be reached, or refuses the token.
+
     A task that freezes gives no outcome, and there may be no other left in a call to report it. So
     while `start` waits, it should call `frozen()` about once a second, from any thread. That
     returns None, or the error for the frozen task's outcome.
@@ -62,43 +65,36 @@ def run_attempts(
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
     # The platform starts and stops the tasks together, so to the policy an attempt is one task.
-    role = Role(command=[], max_restarts=max_restarts, group=_GROUP)
+    role = Role(command=[], max_restarts=max_restarts)
     policy = Policy(job_of_gang(role, [(1, 0)]))
-    policy.begin(job_id := secrets.token_hex(4))
+    driver = Driver(host, advertise, address, token)
+    policy.begin(driver.job_id)
     earlier: list[str] = []
-    trace, slowdowns = TraceFile.from_environment(), SlowdownWatch(_log.warning)
-    while True:
-        [(label, order)] = policy.orders().starts.items()
-        time.sleep(order.delay)
-        attempt, began = order.attempt, time.monotonic()
-        coordinator = Coordinator(host, advertise=advertise)
-        coordinator._trace = trace  # one timeline for all attempts
-        with coordinator, slowdowns.watching(coordinator._own_address, coordinator.token, job_id):
-            ended = _attempt(start, coordinator, f"{job_id}-{attempt}", attempt)
-        if isinstance(ended, list):
-            ended.sort(key=lambda outcome: outcome.rank or 0)
-            return [pickle.loads(outcome.pickled_result) for outcome in ended]
-        policy.handle(Exited(label, status=1, ran=time.monotonic() - began))
-        if policy.over:
-            for line in earlier:
-                ended.add_note(line)
-            raise ended
-        earlier.append(f"attempt {attempt} failed: {str(ended).splitlines()[0]}")
-        _log.warning("%s; restart %d of %d", earlier[-1], attempt + 1, max_restarts)
+    try:
+        while True:
+            [(label, order)] = policy.orders().starts.items()
+            time.sleep(order.delay)
+            began = time.monotonic()
+            with driver.attempt(order.attempt) as attempt:
+                ended = _run_attempt(start, attempt)
+            if isinstance(ended, list):
+                ended.sort(key=lambda outcome: outcome.rank or 0)
+                return [pickle.loads(outcome.pickled_result) for outcome in ended]
+            policy.handle(Exited(label, status=1, ran=time.monotonic() - began))
+            if policy.over:
+                driver.report_failure(attempt, ended)
+                raise ended
+            earlier.append(f"attempt {order.attempt} failed: {str(ended).splitlines()[0]}")
+            _log.warning("%s; restart %d of %d", earlier[-1], order.attempt + 1, max_restarts)
+    except GanglineError as error:
+        for line in earlier:
+            error.add_note(line)
+        raise
 
 
-def _attempt(
-    start: _Start, coordinator: Coordinator, job: str, attempt: int
-) -> list[Outcome] | GroupAborted:
+def _run_attempt(start: _Start, attempt: Attempt) -> list[Outcome] | GroupAborted:
     """Runs one attempt. Returns every task's outcome, or the first cause of its failure."""
-
-    def frozen() -> GroupAborted | None:
-        # After any other verdict the tasks still run, so they will report it or recover from it.
-        cause = coordinator.first_cause(_GROUP, job)
-        return cause if cause and cause.reason == "unresponsive" else None
-
-    settings = {"address": coordinator.address, "token": coordinator.token, "group": _GROUP}
-    outcomes = start({**settings, "job": job, "generation": attempt}, frozen)
+    outcomes = start(dict(attempt.settings), attempt.frozen)
     succeeded = []
     with contextlib.ExitStack() as stack:
         if isinstance(outcomes, Generator):
@@ -106,7 +102,7 @@ def _attempt(
         for outcome in outcomes:
             if outcome.error is not None:
                 # Ask before stopping the other tasks, or their deaths might be taken for the cause.
-                return _first_cause(outcome.error, coordinator.first_cause(_GROUP, job))
+                return _first_cause(outcome.error, attempt.first_cause())
             succeeded.append(outcome)
     return succeeded
 

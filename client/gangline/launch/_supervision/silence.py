@@ -5,14 +5,17 @@ when a gang's last task has frozen, and only a launcher that is still running ca
 """
 
 from collections.abc import Mapping
+from typing import Generic, TypeVar
 
 from gangline.launch._coordinator.group_view import Silence
 from gangline.launch._process import pause
 
 _LONGEST_STEP = 1.0  # seconds; a longer gap between two polls may have been a suspension
 
+_Member = TypeVar("_Member")  # a label or a rank
 
-class SilenceWatch:
+
+class SilenceWatch(Generic[_Member]):
     """Counts, in the launcher's own running time, how long each member has been overdue.
 
     A member has a second `liveness` from when it is first seen overdue. That is its time to be
@@ -22,11 +25,11 @@ class SilenceWatch:
 
     def __init__(self, liveness: float) -> None:
         self._liveness = liveness
-        self._overdue: dict[str, float] = {}  # seconds, by label
+        self._overdue: dict[_Member, float] = {}  # seconds
         self._polled = pause.clock()
 
-    def frozen(self, silences: Mapping[str, Silence]) -> list[str]:
-        """Takes the silences from one poll, and returns the labels whose time is up."""
+    def frozen(self, silences: Mapping[_Member, Silence]) -> list[_Member]:
+        """Takes the silences from one poll, and returns the members whose time is up."""
         before, self._polled = self._polled, pause.clock()
         step = min(self._polled - before, _LONGEST_STEP)
         limits = {label: each.liveness or self._liveness for label, each in silences.items()}

@@ -87,7 +87,7 @@ class Supervisor:
         self._orders = agreement.orders()
         self._context = context_of(self._orders)
         self._elastic = self._orders.job.min_size is not None
-        self._silence = SilenceWatch(inherited_liveness())
+        self._silence: SilenceWatch[str] = SilenceWatch(inherited_liveness())
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._timers = sched.scheduler(pause.clock)
         # Processes are given by their labels.
