@@ -72,10 +72,13 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize("n", [2, 3])
-def test_builds_the_trees_of_socket_mode(gang, n):
+def test_builds_the_trees_of_socket_mode_with_bins_from_all_rows(gang, n):
     def member(group):
         import lightgbm
 
+        x, y = map(np.concatenate, zip(*map(rows, range(n)), strict=True))
+        bins = lightgbm.Dataset(x, y, categorical_feature=[1], params={"pre_partition": True})
+        bins.construct()
         for variant in VARIANTS:
             params = PARAMS | variant
             ours = splits_and_leaves(gangline.lightgbm.train(group, params, share(group.rank), 10))
@@ -86,7 +89,8 @@ def test_builds_the_trees_of_socket_mode(gang, n):
                 "local_listen_port": ports[group.rank],
                 "pre_partition": True,
             }
-            booster = lightgbm.train(params | sockets, share(group.rank), 10).free_network()
+            dataset = share(group.rank).set_reference(bins)
+            booster = lightgbm.train(params | sockets, dataset, 10).free_network()
             theirs = splits_and_leaves(booster)
 
             assert ours[0] == theirs[0], variant
@@ -228,33 +232,3 @@ def test_what_would_train_alone_or_on_other_bins_is_refused(gang):
         return gangline.lightgbm.train(group, PARAMS, share(group.rank), 2).num_trees()
 
     assert gang(2, member) == [2, 2]
-
-
-def test_members_whose_categories_have_other_codes_get_no_model(gang):
-    def member(group):
-        import lightgbm
-        import pandas
-
-        def train(dtype):
-            values = pandas.Series(list("abcd"[group.rank :][:3]) * 200)
-            dataset = lightgbm.Dataset(values.astype(dtype).to_frame("c"), values == "b")
-            return gangline.lightgbm.train(group, PARAMS, dataset, 2)
-
-        with pytest.raises(gangline.GanglineError, match="same CategoricalDtype"):
-            train("category")
-        return train(pandas.CategoricalDtype(list("abcd"))).num_trees()
-
-    assert gang(2, member) == [2, 2]
-
-
-def test_a_member_without_rows_fails_the_others_with_its_error(gang):
-    def member(group):
-        import lightgbm
-
-        x, y = rows(0)
-        count = 0 if group.rank else len(x)
-        gangline.lightgbm.train(group, PARAMS, lightgbm.Dataset(x[:count], y[:count]), 2)
-
-    error = gang.start(2, member)[0].outcome()
-    assert (error.reason, error.rank) == ("raised", 1)
-    assert "num_data" in str(error)

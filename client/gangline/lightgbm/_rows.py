@@ -1,0 +1,84 @@
+"""Counts and picks the rows of each kind of data that a `lightgbm.Dataset` can hold."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import lightgbm
+import numpy as np
+import scipy.sparse
+from lightgbm.basic import _data_from_pandas
+from lightgbm.compat import pd_DataFrame
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+
+
+def is_empty(dataset: "lightgbm.Dataset") -> bool:
+    """Whether a Dataset is known to have no rows."""
+    if dataset.used_indices is not None:
+        return len(dataset.used_indices) == 0
+    data = dataset.data
+    if isinstance(data, str | Path):
+        return os.path.isfile(data) and os.path.getsize(data) == 0
+    return getattr(data, "shape", ())[:1] == (0,) or count_rows(data) == 0
+
+
+def count_rows(data: Any) -> int | None:
+    """Returns the number of rows of a table in memory, or None if `data` is no such table."""
+    if isinstance(data, lightgbm.Sequence):
+        return len(data)
+    if isinstance(data, list):
+        if not all(isinstance(part, np.ndarray | lightgbm.Sequence) for part in data):
+            return None
+        counts = [count_rows(part) for part in data]
+        return None if None in counts else sum(filter(None, counts))
+    shape: tuple[int, ...] = getattr(data, "shape", ())
+    return int(shape[0]) if len(shape) == 2 else None
+
+
+def is_pandas(data: Any) -> bool:
+    return isinstance(data, pd_DataFrame)
+
+
+def column_names(data: Any) -> list[str] | None:
+    names = getattr(data, "column_names", None) or getattr(data, "columns", None)
+    return None if names is None else [str(name) for name in names]
+
+
+def category_columns(data: Any) -> list[tuple[Any, Any]]:
+    """Returns the label and the dtype of each pandas `category` column."""
+    if not is_pandas(data):
+        return []
+    return [(label, dtype) for label, dtype in data.dtypes.items() if dtype.name == "category"]
+
+
+def take_rows(data: Any, indices: Indices, categories: list[list[Any]]) -> Any:
+    """Returns some rows as a numpy array or a CSR matrix, with the values that LightGBM would read.
+
+    `indices` is sorted, and not empty. `categories` gives the codes of pandas' categories.
+    """
+    if isinstance(data, list):
+        parts, start = [], 0
+        for part in data:
+            inside = indices[(start <= indices) & (indices < start + len(part))] - start
+            start += len(part)
+            if len(inside):
+                parts.append(take_rows(part, inside, categories))
+        return np.concatenate(parts)
+    if is_pandas(data):
+        return _floats(_data_from_pandas(data.iloc[indices], "auto", "auto", categories)[0])
+    if isinstance(data, np.ndarray):
+        return _floats(np.asarray(data[indices]))
+    if isinstance(data, lightgbm.Sequence):
+        return _floats(np.array([data[index] for index in indices.tolist()]))
+    if scipy.sparse.issparse(data):
+        by_rows = data if data.format in ("csr", "csc") else data.tocsr()
+        return scipy.sparse.csr_matrix(by_rows[indices])
+    if hasattr(data, "column_names"):  # an Arrow table, whose nulls become NaN
+        columns = data.take(indices).columns
+        return np.column_stack([np.asarray(column).astype(np.float64) for column in columns])
+    return np.asarray(data[indices]).astype(np.float64)  # as of Polars
+
+
+def _floats(rows: Any) -> Any:
+    return rows if rows.dtype in (np.float32, np.float64) else rows.astype(np.float32)
