@@ -2,13 +2,17 @@
 
 Each attempt reserves a placement group with one bundle of resources for each task, so that either
 all the tasks start or none does. Removing the placement group kills its actors, which is how an
-attempt is stopped.
+attempt is stopped. In an elastic job, a lost actor's replacement takes the same bundle.
 """
 
+import contextlib
+import json
 import logging
 import math
 import pickle
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
@@ -16,8 +20,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from gangline import Group, GroupAborted
 from gangline.launch import Outcome, check_arguments, run_attempts, run_task
+from gangline.launch._runners.driver import Driver
+from gangline.launch._runners.elastic import run_elastic_job, run_elastic_task
 
-__all__ = ["run"]
+__all__ = ["run", "run_elastic"]
 
 _Result = TypeVar("_Result")
 _Frozen = Callable[[], GroupAborted | None]
@@ -33,6 +39,8 @@ def run(
     *,
     resources: Mapping[str, float] | None = None,
     slot_timeout: float = 5.0,
+    address: str | None = None,
+    token: str | None = None,
 ) -> list[_Result]:
     """Calls `fn(group, *args)` in `n` new Ray actors, and returns the results in rank order.
 
@@ -40,34 +48,98 @@ def run(
     otherwise. A failure stops all `n` and starts them again, up to `max_restarts` times; after that
     `GroupAborted` gives the first cause. A busy cluster is waited for, and one that is too small
     gets `slot_timeout` seconds to grow.
+
+    `address` and `token` name a `gangline serve` to use in place of a coordinator that this process
+    starts. Ray Client needs one, since tasks cannot reach the client.
     """
-    check_arguments(fn, n, args)
-    if not isinstance(slot_timeout, int | float) or not 0 < slot_timeout < math.inf:
-        raise ValueError(f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}")
-    bundle = _bundle(resources or {})
-    if not ray.is_initialized():
-        raise RuntimeError("this process is not connected to Ray; call ray.init() first")
-    if ray.util.client.ray.is_connected():
-        raise RuntimeError(
-            "tasks cannot reach a coordinator behind Ray Client (ray://); "
-            "call gangline.ray.run() in a Ray job, or inside a remote function"
-        )
-    try:
-        # Pickled here, because Ray would give the tasks read-only arrays from its object store, and
-        # those cannot be reduced in place.
-        work = ray.put(ray.cloudpickle.dumps((fn, args)))
-    except (TypeError, pickle.PicklingError) as error:
-        raise TypeError(f"fn and args cannot be sent to Ray's workers: {error}") from error
+    job = _Job(fn, n, args, resources, slot_timeout, address)
 
     def start(settings: dict[str, Any], frozen: _Frozen) -> Iterator[Outcome]:
-        placement = ray.util.placement_group([bundle] * n)
+        with job.reserve(settings["generation"]) as actors:
+            for rank in range(n):
+                actors.call("run", rank, settings | {"size": n})
+            while actors.busy:
+                if outcomes := actors.wait(1.0):
+                    yield from outcomes
+                elif cause := frozen():
+                    yield Outcome(cause.rank, cause)
+
+    return run_attempts(
+        start, max_restarts=max_restarts, host=job.host, address=address, token=token
+    )
+
+
+def run_elastic(
+    fn: Callable[..., _Result],
+    n: int,
+    args: Sequence[Any] = (),
+    max_restarts: int = 0,
+    *,
+    min_size: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    slot_timeout: float = 5.0,
+    address: str | None = None,
+    token: str | None = None,
+) -> list[_Result]:
+    """Calls `fn(*args)` in `n` new Ray actors, and replaces any that is lost while the rest go on.
+
+    `fn` gets no group. It calls `gangline.elastic.run`, which finds its settings as it does under
+    `gangline run`. The survivors of a failure go on at once if they number `min_size`, which is `n`
+    by default, and otherwise wait for the replacement. If none survives, all start again, and
+    resume from `elastic.run`'s checkpoint if it has one. Each replacement or rerun counts against
+    `max_restarts`.
+
+    Returns the results of the tasks that finished the job, which may be fewer than `n`. The other
+    arguments are those of `run`.
+    """
+    job = _Job(fn, n, args, resources, slot_timeout, address)
+    driver = Driver(job.host, None, address, token)
+    least = n if min_size is None else min_size
+    return list(map(pickle.loads, run_elastic_job(job.reserve, driver, n, least, max_restarts)))
+
+
+class _Job:
+    """The checked arguments that `run` and `run_elastic` share."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        n: int,
+        args: Sequence[Any],
+        resources: Mapping[str, float] | None,
+        slot_timeout: float,
+        address: str | None,
+    ) -> None:
+        check_arguments(fn, n, args)
+        if not isinstance(slot_timeout, int | float) or not 0 < slot_timeout < math.inf:
+            raise ValueError(
+                f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}"
+            )
+        self._n, self._bundle, self._slot_timeout = n, _bundle(resources or {}), slot_timeout
+        if not ray.is_initialized():
+            raise RuntimeError("this process is not connected to Ray; call ray.init() first")
+        if address is None and ray.util.client.ray.is_connected():
+            raise RuntimeError(
+                "tasks cannot reach a coordinator behind Ray Client (ray://); give the `address` "
+                "of a `gangline serve`, or make this call in a Ray job or a remote function"
+            )
+        # Where this process's own coordinator listens, if it needs one.
+        self.host: str = ray.util.get_node_ip_address() if address is None else ""
         try:
-            _wait_until_placed(placement, bundle, n, slot_timeout)
-            yield from _run_actors(placement, bundle, work, settings | {"size": n}, frozen)
+            # Pickled here, because Ray would give the tasks read-only arrays from its object store,
+            # and those cannot be reduced in place.
+            self._work = ray.put(ray.cloudpickle.dumps((fn, args)))
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(f"fn and args cannot be sent to Ray's workers: {error}") from error
+
+    @contextlib.contextmanager
+    def reserve(self, attempt: int) -> Iterator["_Actors"]:
+        placement = ray.util.placement_group([self._bundle] * self._n)
+        try:
+            _wait_until_placed(placement, self._bundle, self._n, self._slot_timeout)
+            yield _Actors(placement, self._bundle, self._work, attempt)
         finally:
             ray.util.remove_placement_group(placement)  # which kills its actors
-
-    return run_attempts(start, max_restarts=max_restarts, host=ray.util.get_node_ip_address())
 
 
 def _bundle(resources: Mapping[str, float]) -> dict[str, float]:
@@ -103,52 +175,79 @@ def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
     return min(int(round(node.get(kind, 0) / amount, 4)) for kind, amount in bundle.items())
 
 
-def _run_actors(
-    placement: Any, bundle: dict[str, float], work: Any, settings: dict[str, Any], frozen: _Frozen
-) -> Iterator[Outcome]:
-    """Yields the tasks' outcomes as they come."""
-    custom = dict(bundle)
-    actor_class = ray.remote(
-        num_cpus=custom.pop("CPU", 0),
-        num_gpus=custom.pop("GPU", 0),
-        memory=custom.pop("memory", None),
-        resources=custom,
-    )(_TaskActor)
-    strategies = [
-        PlacementGroupSchedulingStrategy(placement, rank) for rank in range(settings["size"])
-    ]
-    actors = [actor_class.options(scheduling_strategy=strategy).remote() for strategy in strategies]
-    ranks = {actor.run.remote(work, rank, settings): rank for rank, actor in enumerate(actors)}
-    while ranks:
-        ready, _ = ray.wait(list(ranks), timeout=1.0)
-        if not ready:
-            if cause := frozen():
-                yield Outcome(cause.rank, cause)
-            continue
-        [answer] = ready
-        rank = ranks.pop(answer)
+class _Actors:
+    """The actors of one attempt. A task's slot is the index of its bundle, and its first rank."""
+
+    def __init__(self, placement: Any, bundle: dict[str, float], work: Any, attempt: int) -> None:
+        self._placement, self._work, self._attempt = placement, work, attempt
+        custom = dict(bundle)
+        self._class = ray.remote(
+            num_cpus=custom.pop("CPU", 0),
+            num_gpus=custom.pop("GPU", 0),
+            memory=custom.pop("memory", None),
+            resources=custom,
+        )(_TaskActor)
+        self._actors: dict[int, Any] = {}  # by slot
+        self._answers: dict[int, Any] = {}  # those that have yet to come
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._answers)
+
+    def call(self, method: str, slot: int, argument: object) -> None:
+        """Calls a method of a new actor."""
+        strategy = PlacementGroupSchedulingStrategy(self._placement, slot)
+        actor = self._actors[slot] = self._class.options(scheduling_strategy=strategy).remote()
+        self._answers[slot] = getattr(actor, method).remote(self._work, slot, argument)
+
+    def start(self, slot: int, variables: dict[str, str]) -> None:
+        self.call("run_elastic", slot, variables)
+
+    def kill(self, slot: int) -> None:
+        self._answers.pop(slot, None)
+        if (actor := self._actors.pop(slot, None)) is not None:
+            ray.kill(actor)
+
+    def wait(self, timeout: float) -> list[Outcome]:
+        """Returns the next outcome, or none if it does not come in time."""
+        if not self._answers:
+            time.sleep(timeout)
+            return []
+        ready, _ = ray.wait(list(self._answers.values()), timeout=timeout)
+        slots = [slot for slot, answer in self._answers.items() if answer in ready]
+        return [self._outcome(slot) for slot in slots]
+
+    def _outcome(self, slot: int) -> Outcome:
         try:
-            yield ray.get(answer)
+            outcome: Outcome = ray.get(self._answers.pop(slot))
         except ray.exceptions.RayError as error:
             cause = GroupAborted(
-                f"Ray lost rank {rank} before it returned",
-                generation=settings["generation"],
-                rank=rank,
+                f"Ray lost rank {slot} before it returned",
+                generation=self._attempt,
+                rank=slot,
                 reason="died",
                 detail=str(error),
             )
-            yield Outcome(rank, cause)
+            return Outcome(slot, cause)
+        return outcome
 
 
 class _TaskActor:
     """The actor that runs one task."""
 
     def run(self, work: bytes, rank: int, settings: dict[str, Any]) -> Outcome:
-        given = ray.get_runtime_context().get_accelerator_ids()
-        devices = {kind.lower(): names for kind, names in given.items() if names}
-        return run_task(_call, (work,), **settings, rank=rank, devices=devices)
+        return run_task(partial(_call, work), **settings, rank=rank, devices=_devices())
+
+    def run_elastic(self, work: bytes, slot: int, variables: dict[str, str]) -> Outcome:
+        devices = {"GANGLINE_DEVICES": json.dumps(_devices())}
+        return run_elastic_task(partial(_call, work), slot, variables | devices)
 
 
-def _call(group: Group, work: bytes) -> Any:
+def _devices() -> dict[str, list[str]]:
+    given = ray.get_runtime_context().get_accelerator_ids()
+    return {kind.lower(): names for kind, names in given.items() if names}
+
+
+def _call(work: bytes, *first: Group) -> Any:
     fn, args = pickle.loads(work)
-    return fn(group, *args)
+    return fn(*first, *args)

@@ -5,14 +5,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 import gangline
+from gangline.launch._coordinator.status_client import fetch_status
+from tests.support.gang import coordinator, reserved_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 ROOT = Path(__file__).parents[2]
@@ -112,6 +116,118 @@ def test_a_busy_cluster_is_waited_for(ray):
     logging.getLogger("gangline.ray").removeHandler(handler)
 
 
+def test_ray_client_runs_jobs_through_a_coordinator_elsewhere_which_shows_them(ray):
+    from ray.util.client.server.server import serve
+
+    script = """if True:
+        import sys, pytest, gangline
+        from examples.local_ray import ray
+
+        def main():
+            state = gangline.elastic.State()
+            return gangline.elastic.run(lambda group, state: group.size, state)
+
+        ray.util.connect(sys.argv[1])
+        with pytest.raises(RuntimeError, match="behind Ray Client .* give the `address`"):
+            gangline.ray.run(print, 1)
+        there = {"address": sys.argv[2], "token": "secret"}
+        assert gangline.ray.run(lambda group: group.all_reduce(1), 2, **there) == [2, 2]
+        assert gangline.ray.run_elastic(main, 1, **there) == [1]
+        """
+    with (
+        coordinator(env={"GANGLINE_TOKEN": "secret"}) as elsewhere,
+        reserved_port() as port,
+        mock.patch.object(ray, "shutdown"),  # which the server calls when its last client has gone
+    ):
+        server = serve("127.0.0.1", port, lambda *_, **__: None)
+        try:
+            command = [sys.executable, "-c", script, f"127.0.0.1:{port}", elsewhere.address]
+            subprocess.run(command, cwd=ROOT, check=True, timeout=150)
+        finally:
+            server.stop(0)
+        groups = fetch_status(elsewhere.address, "secret", timeout=30).groups
+    assert sorted(group.history[-1].size for group in groups) == [1, 2]
+
+
+def elastic_task(faults, steps=6, **options):
+    """Returns a task that sums the steps, and lists the process ids of each generation.
+
+    `faults` gives a signal or an exception by generation and rank. It strikes at the second step.
+    """
+
+    def train(group, state):
+        state["pids"].append(group.exchange(os.getpid()))
+        first = state["step"]
+        while state["step"] < steps:
+            if state["step"] > first and (fault := faults.get((group.generation, group.rank))):
+                if isinstance(fault, Exception):
+                    raise fault
+                os.kill(os.getpid(), fault)
+            state["sum"] += group.all_reduce(state["step"] / group.size)
+            state["step"] += 1
+            state.commit()
+        return state["sum"], state["pids"], group.devices
+
+    def main():
+        state = gangline.elastic.State(step=0, sum=0.0, pids=[])
+        return gangline.elastic.run(train, state, **options)
+
+    return main
+
+
+def test_a_killed_a_frozen_and_a_failing_actor_are_replaced_while_the_survivor_carries_on(ray):
+    faults = {(0, 1): signal.SIGKILL, (1, 1): signal.SIGSTOP, (2, 1): KeyError("no shard")}
+    task = elastic_task(faults, liveness=3)
+    results = gangline.ray.run_elastic(task, 2, max_restarts=3, resources={"gpu": 1})
+    assert [total for total, _, _ in results] == [15, 15]
+    assert sorted(devices["gpu"] for _, _, devices in results) == [["0"], ["1"]]
+    survivors, others = zip(*results[0][1], strict=True)
+    assert (len(set(survivors)), len(set(others))) == (1, 4)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(others[1]).wait(60)  # the one that froze
+
+
+def test_with_no_restart_left_the_others_go_on_down_to_min_size_and_then_the_job_fails(ray):
+    def task(faults):
+        def main():
+            with gangline.join(group="start", min_size=3):  # or two might form the first generation
+                pass
+            return run()
+
+        run = elastic_task(faults)
+        return main
+
+    first = {(0, 2): KeyError("no shard")}
+    results = gangline.ray.run_elastic(task(first), 3, min_size=2)
+    assert [total for total, _, _ in results] == pytest.approx([15, 15])
+    assert [len(pids) for pids in results[0][1]] == [3, 2]
+
+    with pytest.raises(gangline.GroupAborted, match="Ray lost rank 0") as caught:
+        gangline.ray.run_elastic(task(first | {(1, 0): signal.SIGKILL}), 3, min_size=2)
+    note = "rank 2 raised KeyError: 'no shard'; the others carry on without it"
+    assert (caught.value.reason, caught.value.__notes__) == ("died", [note])
+
+
+def test_when_every_actor_is_lost_the_rerun_resumes_from_the_checkpoint(ray, tmp_path):
+    def train(group, state):
+        first = state["step"]
+        while state["step"] < 5:
+            state["step"] += 1
+            state.commit()
+            while group.generation == 0 and state["step"] == 1:
+                with contextlib.suppress(FileNotFoundError, gangline.GanglineError):
+                    gangline.elastic.load_checkpoint(tmp_path)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                time.sleep(0.05)
+        return group.generation, first
+
+    def main():
+        state = gangline.elastic.State(step=0)
+        return gangline.elastic.run(train, state, checkpoint=tmp_path, checkpoint_every=0)
+
+    assert gangline.ray.run_elastic(main, 2, max_restarts=1) == [(1, 1)] * 2
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
@@ -125,13 +241,17 @@ def test_a_busy_cluster_is_waited_for(ray):
         ({"fn": None}, TypeError, "fn must be"),
         ({"args": "text"}, TypeError, "args must be a tuple"),
         ({"args": (threading.Lock(),)}, TypeError, "cannot be sent"),
+        ({"token": "secret"}, ValueError, "no address"),
+        ({"max_restarts": -1}, ValueError, "max_restarts must be"),
+        ({"min_size": 3}, ValueError, r"min_size must be .* to n \(2\)"),
     ],
 )
 def test_a_request_that_cannot_be_met_is_refused_and_reserves_nothing(
     ray, arguments, error, message
 ):
-    with pytest.raises(error, match=message):
-        gangline.ray.run(**{"fn": print, "n": 2, "slot_timeout": 0.2} | arguments)
+    for run in [gangline.ray.run_elastic] + [gangline.ray.run] * ("min_size" not in arguments):
+        with pytest.raises(error, match=message):
+            run(**{"fn": print, "n": 2, "slot_timeout": 0.2} | arguments)
     assert {entry["state"] for entry in ray.util.placement_group_table().values()} <= {"REMOVED"}
 
 

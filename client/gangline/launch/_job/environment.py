@@ -14,6 +14,8 @@ from gangline._control.settings import Settings, resolve
 from gangline.launch._job.model import Job, TaskSpec
 from gangline.launch._job.resources import Devices
 
+LATE_VARIABLE = "GANGLINE_LATE"  # names the job to `elastic.run`, if it had begun before the task
+
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",

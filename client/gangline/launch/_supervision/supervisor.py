@@ -28,7 +28,12 @@ from gangline.launch._coordinator.group_view import (
     follow_job,
     read_group,
 )
-from gangline.launch._job.environment import LaunchContext, inherited_liveness, task_environment
+from gangline.launch._job.environment import (
+    LATE_VARIABLE,
+    LaunchContext,
+    inherited_liveness,
+    task_environment,
+)
 from gangline.launch._process import pause
 from gangline.launch._supervision.agreement import Agreement
 from gangline.launch._supervision.events import (
@@ -44,8 +49,6 @@ from gangline.launch._supervision.events import (
 from gangline.launch._supervision.notice import NOTICE_VARIABLE, Notice
 from gangline.launch._supervision.silence import SilenceWatch
 from gangline.launch._supervision.task_process import GRACE, TaskProcess
-
-_LATE_VARIABLE = "GANGLINE_LATE"  # names the job to `elastic.run`, if it had begun before the task
 
 
 @dataclass(frozen=True)
@@ -183,7 +186,7 @@ class Supervisor:
         if self._notice:
             inherited[NOTICE_VARIABLE] = self._notice.path
         if self._orders.formed:
-            inherited[_LATE_VARIABLE] = self._context.attempt_id(start.attempt)
+            inherited[LATE_VARIABLE] = self._context.attempt_id(start.attempt)
         job, context = self._orders.job, self._context
         return task_environment(
             inherited, job, context, start.task, start.attempt, start.replacement
