@@ -11,12 +11,14 @@ from aiohttp.typedefs import Handler
 
 from ..protocol.access import check_token, format_address, is_loopback
 from ..protocol.messages import CONTROL_PATH, DEFAULT_PORT, HEARTBEAT_PATH
+from ..protocol.notes import NOTES_PATH
 from ..protocol.stacks import STACKS_PATH
 from ..protocol.status import FAILURE_PATH, SLOWDOWNS_PATH, STATUS_PATH
 from ..protocol.trace import TRACE_PATH
 from . import sockets, views
 from .driver import Driver
 from .guard import ConnectionGuard
+from .topics import Topics
 
 
 @asynccontextmanager
@@ -95,6 +97,9 @@ def _application(driver: Driver, guard: ConnectionGuard) -> web.Application:
     app.router.add_get(SLOWDOWNS_PATH, partial(views.slowdowns, driver))
     app.router.add_get(TRACE_PATH, partial(views.trace, driver))
     app.router.add_post(FAILURE_PATH, partial(views.failure, driver))
+    topics = Topics()
+    app.router.add_get(NOTES_PATH, partial(views.read_notes, driver, topics))
+    app.router.add_post(NOTES_PATH, partial(views.post_note, topics))
     app.router.add_get("/metrics", partial(views.metrics, driver))
     app.router.add_get("/healthz", views.healthz)
     app.router.add_get("/", views.page)

@@ -10,9 +10,12 @@ from aiohttp import web
 from ..core.model import Group
 from ..core.status import describe_all
 from ..core.timeline import TracedGeneration
+from ..protocol import limits
+from ..protocol.notes import Notes
 from ..protocol.stacks import GroupStacks, Stacks
 from ..protocol.status import JobFailure, Status
 from .driver import Driver
+from .topics import Topics
 from .trace import render as render_trace
 
 _SCRIPTS = ("dom.js", "charts.js", "cards.js", "page.js")
@@ -28,10 +31,7 @@ async def status(driver: Driver, request: web.Request) -> web.Response:
 
 
 async def stacks(driver: Driver, request: web.Request) -> web.Response:
-    text = request.query.get("rank")
-    if text is not None and not (text.isascii() and text.isdecimal() and len(text) < 10):
-        raise web.HTTPBadRequest(text="`rank` must be a whole number.")
-    rank = None if text is None else int(text)
+    rank = _number(request, "rank", digits=9)
     answers: asyncio.Queue[GroupStacks] = asyncio.Queue()
     names = [group.name for group in _groups(driver, request) if not group.idle]
     for name in names:
@@ -76,6 +76,34 @@ async def failure(driver: Driver, request: web.Request) -> web.Response:
         raise web.HTTPBadRequest(text=f"The report is malformed: {error!s:.200}") from None
     driver.machine.note_job_failure(driver.clock.now(), report)
     return web.Response(status=web.HTTPNoContent.status_code)
+
+
+async def post_note(topics: Topics, request: web.Request) -> web.Response:
+    try:
+        text = msgspec.json.decode(await request.read(), type=str)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise web.HTTPBadRequest(text=f"The note is malformed: {error!s:.200}") from None
+    topics.append(_topic(request), text)
+    return web.Response(status=web.HTTPNoContent.status_code)
+
+
+async def read_notes(driver: Driver, topics: Topics, request: web.Request) -> web.Response:
+    texts = topics.read(_topic(request), _number(request, "after", digits=18) or 0)
+    return _json(msgspec.json.encode(Notes(texts, topics.position, driver.id)))
+
+
+def _topic(request: web.Request) -> str:
+    name = request.query.get("topic", "")
+    if not 0 < len(name) <= limits.MAX_NAME:
+        raise web.HTTPBadRequest(text=f"`topic` must have 1 to {limits.MAX_NAME} characters.")
+    return name
+
+
+def _number(request: web.Request, name: str, digits: int) -> int | None:
+    text = request.query.get(name)
+    if text is not None and not (text.isascii() and text.isdecimal() and len(text) <= digits):
+        raise web.HTTPBadRequest(text=f"`{name}` must be a whole number.")
+    return None if text is None else int(text)
 
 
 def _groups(driver: Driver, request: web.Request) -> list[Group]:
