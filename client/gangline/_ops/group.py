@@ -224,6 +224,12 @@ def join_next(session: Session, joining: Future[Membership] | None = None) -> Gr
     return Group._joined(session, joining or session.join())
 
 
+def session_of(group: Group) -> Session | None:
+    """Returns the session of a whole group, unless that has rejoined since."""
+    current = group._owns_session and group._session.membership is group._membership
+    return group._session if current else None
+
+
 def finish_job(group: Group, name: str) -> None:
     """Waits in a last barrier, which tells the coordinator that the job's work is done."""
     group._run(CONTROL, partial(control_calls.barrier, group._communicator, name, True), None, None)

@@ -31,8 +31,8 @@ _LAST_WAIT = 1.0  # seconds that a member with notice waits for one, if it has a
 class Drain:
     """One member's part in draining machines. Without the variable, it is never given notice."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._path = os.environ.get("GANGLINE_NOTICE")
+    def __init__(self, settings: Settings, enabled: bool = True) -> None:
+        self._path = os.environ.get("GANGLINE_NOTICE") if enabled else None
         self.possible = bool(self._path)
         self.launcher = f"{settings.host}:{self._path}" if self._path else None
         self.writers: list[int] = []  # the ranks from which to pick one that writes a checkpoint

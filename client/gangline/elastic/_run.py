@@ -34,7 +34,7 @@ from gangline._control.errors import GanglineError, GroupAborted, GroupFinished,
 from gangline._control.membership import Membership
 from gangline._control.session import Session, open_session
 from gangline._control.settings import Options, resolve
-from gangline._ops.group import Group, finish_job, join_next
+from gangline._ops.group import Group, finish_job, join_next, session_of
 from gangline.elastic._checkpoint import fit
 from gangline.elastic._checkpoint.folder import Folder
 from gangline.elastic._checkpoint.reading import TIMEOUT, Resumed, Resumption
@@ -105,7 +105,7 @@ class _StateReport(msgspec.Struct, frozen=True):
 def run(
     train: Callable[[Group, State], T],
     state: State,
-    address: str | None = None,
+    address: str | Group | None = None,
     *,
     grow: bool = False,
     max_retries: int = 3,
@@ -127,6 +127,10 @@ def run(
     The committed state is written to it in the background every `checkpoint_every` seconds, and at
     the end. A read or write is given up after `checkpoint_timeout` seconds without progress.
 
+    In place of an address, a task that has a group already, as on Spark, gives that group. `train`
+    then runs in that one generation. A failure is raised, and the runner's next attempt resumes
+    from the checkpoint.
+
     If the job finishes without this member, `GroupFinished` is raised. If that is not caught, it
     ends the process with status 0. A member that `gangline run --preemptible` takes out of the job
     gets the same error, and ends with status 143.
@@ -136,6 +140,10 @@ def run(
         raise TypeError(f"elastic.run() takes a function and an elastic.State, not {given}")
     if not isinstance(max_retries, int) or max_retries < 0:
         raise ValueError(f"max_retries must be a whole number, 0 or more, not {max_retries!r}")
+    if isinstance(address, Group):
+        session = _session_of_given(address, grow, settings)
+        writer = _make_writer(checkpoint, checkpoint_every, checkpoint_timeout)
+        return _ElasticLoop(session, train, state, False, 0, writer, given=address).run()
     resolved = replace(resolve(address, settings), spare=True)
     writer = _make_writer(checkpoint, checkpoint_every, checkpoint_timeout)
     session = open_session(resolved)
@@ -143,6 +151,14 @@ def run(
         return _ElasticLoop(session, train, state, bool(grow), max_retries, writer).run()
     finally:
         session.close()
+
+
+def _session_of_given(group: Group, grow: bool, settings: Options) -> Session:
+    if names := [*settings, *(["grow"] if grow else [])]:
+        raise ValueError(f"this group has formed already, so it takes no {', '.join(names)}")
+    if (session := session_of(group)) is None:
+        raise ValueError("elastic.run() needs a whole, current group; this is a part or an old one")
+    return session
 
 
 def _make_writer(checkpoint: object, every: float, timeout: float) -> Writer:
@@ -170,7 +186,9 @@ class _ElasticLoop(Generic[T]):
         grow: bool,
         max_retries: int,
         writer: Writer,
+        given: Group | None = None,
     ) -> None:
+        self._given = given  # the caller's own group, whose generation is the only one
         self._session = session
         self._train = train
         self._state = state
@@ -182,7 +200,7 @@ class _ElasticLoop(Generic[T]):
         self._failure: GroupAborted | None = None  # what ended this member's last generation
         self._results: list[T] = []  # what `train` returned in that generation, if it did
         self._growing: Group | None = None  # the group, if commits may admit more members
-        self._drain = Drain(session.settings)
+        self._drain = Drain(session.settings, enabled=given is None)
         self._draining: Group | None = None  # the group, if members may leave at a commit
         self._uneven: set[str] = set()  # the keys that are known to differ between members
 
@@ -203,7 +221,8 @@ class _ElasticLoop(Generic[T]):
         except BaseException as error:
             # This member has left the group by now, so no other waits for the write.
             if self._version and not isinstance(error, _Dismissed):
-                lost = self._failure.rank if self._failure and type(error) is JoinError else None
+                alone = type(error) is JoinError or error is self._failure
+                lost = self._failure.rank if self._failure and alone else None
                 self._writer.rescue(self._state._snapshot, lost)
             raise
         finally:
@@ -211,6 +230,10 @@ class _ElasticLoop(Generic[T]):
 
     def _join(self) -> Group | None:
         """Joins the next generation. Returns None if the job is over and `train` had returned."""
+        if self._given:
+            if self._failure:
+                raise self._failure
+            return self._given
         try:
             if not (joining := self._drain.join(self._session, self._version is not None)):
                 self._leave()
@@ -251,7 +274,10 @@ class _ElasticLoop(Generic[T]):
             if fatal is None:
                 self._results.append(self._train(group, self._state))
                 self._writer.finish(group, self._state._snapshot)
-            finish_job(group, "the end of elastic.run")
+            if self._given:  # its job goes on after this call
+                group.barrier("the end of elastic.run")
+            else:
+                finish_job(group, "the end of elastic.run")
         except _Resize as resize:
             self._failure = resize.with_traceback(None)
             return False
@@ -277,7 +303,7 @@ class _ElasticLoop(Generic[T]):
         # A new coordinator may not know that the job had begun, but the launcher does. The variable
         # is removed, because it is not about any later `run` in this process.
         late = os.environ.pop("GANGLINE_LATE", "") == self._session.settings.job
-        if self._version is None and not (formed.resumed or late):
+        if self._version is None and (self._given or not (formed.resumed or late)):
             # A new job. The version is below that of any commit, and highest on rank 0.
             self._version = _Version(formed.generation, -1, -formed.rank)
         elif outdated or not self._state._snapshot.complete:
