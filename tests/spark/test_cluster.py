@@ -30,12 +30,6 @@ def test_more_tasks_than_slots_is_refused_with_both_numbers():
         gangline.spark.run(print, 5, slot_timeout=0.5)
 
 
-def test_dynamic_allocation_is_refused_by_name(cluster, configure):
-    configure(cluster, "spark.dynamicAllocation.enabled", "true")
-    with pytest.raises(ValueError, match=r"spark\.dynamicAllocation\.enabled=false"):
-        gangline.spark.run(print, 2)
-
-
 def test_the_rerun_after_a_kill_gives_the_bits_of_an_undisturbed_run(cluster):
     def train(group, batches, victim):
         x = batches.read_all()["x"].to_numpy()
@@ -99,8 +93,6 @@ def test_the_token_is_in_no_log_and_no_page(cluster, spark_home):
 
 
 def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
-    from gangline.spark._cluster import Slots
-
     socket_path = str(tmp_path / "socket")
 
     def count_rows(group, batches):
@@ -125,7 +117,8 @@ def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
         with shrunk as task:
             assert task.recv() == (2, 1000)
             scala.requestExecutors(2)  # the total, as the application had set none
-            Slots(context, 4, 4, timeout=0).wait(rerun=True)
+            while scala.getExecutorIds().size() < 2:
+                time.sleep(0.1)
             task.send("fail")
         with listener.accept() as task:
             assert task.recv() == (4, 1000)

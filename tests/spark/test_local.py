@@ -1,13 +1,17 @@
 """Spark with a local master: errors, shares of the data, `join` and the examples."""
 
 import contextlib
+import logging
 import os
 import re
 import runpy
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -112,6 +116,9 @@ def test_min_size_takes_the_slots_there_are():
         ({"args": "text"}, TypeError, "args must be a tuple"),
         ({"args": (threading.Lock(),)}, TypeError, "cannot be sent"),
         ({"data": [1, 2]}, TypeError, "must be a Spark DataFrame, not list"),
+        ({"partition_by": "query"}, ValueError, "no data is given"),
+        ({"on_output": True}, TypeError, "on_output must be a function"),
+        ({"token": "secret"}, ValueError, "no address is given"),
     ],
 )
 def test_a_bad_argument_is_refused(arguments, error, message):
@@ -149,6 +156,89 @@ def test_data_with_no_row_at_all_still_runs_every_task(spark, condition):
 def test_a_union_is_taken_though_a_barrier_stage_cannot_hold_one(spark):
     data = spark.range(4, numPartitions=2).union(spark.range(4, 6, numPartitions=1))
     assert ids(data) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_rows_that_agree_in_the_named_columns_are_together_and_in_order(spark):
+    data = spark.range(600).selectExpr("id", "id % 7 as `query.id`").repartition("`query.id`")
+    dealt = gangline.spark.run(
+        lambda group, batches: batches.read_all().to_pydict(), 3, data=data, partition_by="query.id"
+    )
+    runs = [
+        [row for row, _ in run]
+        for share in dealt
+        for _, run in groupby(zip(*share.values(), strict=True), key=lambda row: row[1])
+    ]
+    assert sorted(runs) == [list(range(query, 600, 7)) for query in range(7)]
+    assert sum(bool(share["id"]) for share in dealt) > 1
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        ("qeury", ValueError, r"no columns of that name; its columns are \['query', 'x', 'x'\]"),
+        (["query", "x"], ValueError, "'x', but data has 2 columns"),
+        ([], ValueError, "is empty"),
+        ([0], TypeError, "a column's name or a list"),
+    ],
+)
+def test_a_bad_partition_by_is_refused(spark, names, error, message):
+    data = spark.range(1).selectExpr("id as query", "id as x", "id as x")
+    with pytest.raises(error, match=message):
+        gangline.spark.run(print, 2, data=data, partition_by=names)
+
+
+def test_output_reaches_the_driver_while_the_task_runs_and_when_it_fails(tmp_path):
+    def talk(group):
+        print(f"hello from {group.rank}")
+        while not (tmp_path / str(group.rank)).exists():
+            time.sleep(0.05)
+        if group.rank == 1:
+            logging.getLogger("model").warning("a log line")
+            os.write(1, b"\r10%\r100%\nnative \xff\n" + b"many\n" * 20_000 + b"no newline")
+            raise KeyError("no shard")
+
+    def hear(rank, line):
+        heard[rank].append(line)
+        (tmp_path / str(rank)).touch()
+
+    heard = [[], []]
+    with pytest.raises(gangline.GroupAborted, match="no shard"):
+        gangline.spark.run(talk, 2, on_output=hear)
+    start = ["hello from 1", "a log line", "10%", "100%", "native \ufffd"]
+    assert heard == [["hello from 0"], [*start, *["many"] * 20_000, "no newline"]]
+
+
+def test_an_error_in_on_output_cancels_the_job_and_is_raised():
+    def talk(group):
+        print("hello")
+        threading.Event().wait()
+
+    with pytest.raises(ZeroDivisionError):
+        gangline.spark.run(talk, 1, max_restarts=3, on_output=lambda rank, line: 1 / 0)
+
+
+def test_a_rerun_resumes_from_the_checkpoint(tmp_path):
+    def saved_step():
+        with contextlib.suppress(gangline.GanglineError, OSError):
+            return gangline.elastic.load_checkpoint(tmp_path)["step"]
+
+    def train(group, state):
+        first = state["step"]
+        while state["step"] < 5:
+            if (group.generation, group.rank, state["step"]) == (0, 1, 1):
+                while saved_step() != 1:
+                    time.sleep(0.05)
+                os.kill(os.getpid(), signal.SIGKILL)
+            state["total"] += group.all_reduce(state["step"] * (group.rank + 1))
+            state["step"] += 1
+            state.commit()
+        return group.generation, first, state["total"]
+
+    def task(group):
+        state = gangline.elastic.State(step=0, total=0)
+        return gangline.elastic.run(train, state, group, checkpoint=tmp_path, checkpoint_every=0)
+
+    assert gangline.spark.run(task, 2, max_restarts=1) == 2 * [(1, 1, 30)]
 
 
 def test_columns_keep_their_names_and_types(spark):
@@ -201,12 +291,13 @@ def test_peers_hear_of_a_failure_while_the_task_s_next_batch_is_still_being_read
         reading.wait()
         raise KeyError("no shard")
 
-    monkeypatch.setattr(_task, "_task_settings", lambda context: {"rank": 0})
+    context = Mock(**{"partitionId.return_value": 0, "resources.return_value": {}})
+    monkeypatch.setattr(_task.TaskContext, "get", lambda: context)
     with Coordinator() as coordinator, ThreadPoolExecutor() as pool:
         settings = {"address": coordinator.address, "token": coordinator.token, "size": 2}
-        pool.submit(
-            list, _task.AttemptWork(fail, (), settings, batch.schema).with_rows(slow_source())
-        )
+        placement = _task.Placement(settings | {"generation": 0}, "stage", barrier=True)
+        task = _task.Work(fail, (), batch.schema, None, False).task(placement)
+        pool.submit(list, task(slow_source()))
         try:
             with (
                 gangline.join(**settings, rank=1, call_timeout=20) as peer,

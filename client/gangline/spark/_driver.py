@@ -1,29 +1,23 @@
-"""`gangline.spark.run`, which runs one barrier stage for each attempt.
-
-`run_attempts` does the restarts. This module submits the stage, and turns Spark's errors into
-outcomes.
-"""
+"""`gangline.spark.run` and `transform`. They check their arguments, and run the attempts."""
 
 import pickle
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from py4j.protocol import Py4JJavaError
-from pyspark import RDD
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
 
-from gangline import GroupAborted
-from gangline.launch import Outcome, check_arguments, run_attempts
-from gangline.spark import _cluster
-from gangline.spark._shares import distribute
-from gangline.spark._task import AttemptWork
+from gangline.launch import check_arguments
+from gangline.launch._runners.attempts import retry
+from gangline.launch._runners.driver import Driver
+from gangline.spark._attempt import Job
+from gangline.spark._cluster import find_cluster
+from gangline.spark._shares import Data, arrow_schema
+from gangline.spark._slots import Slots
+from gangline.spark._task import RESULT_TYPE, Work
 
 _Result = TypeVar("_Result")
-
-# Only the text of Spark's error tells these from a cancelled job or a failure in an earlier stage.
-_TASK_FAILED = "Could not recover from a failed barrier ResultStage"
-_NEEDS_SHUFFLE = "BarrierJobUnsupportedRDDChainException"
 
 
 def run(
@@ -35,110 +29,91 @@ def run(
     data: DataFrame | None = None,
     min_size: int | None = None,
     slot_timeout: float = 5.0,
+    partition_by: str | Sequence[str] | None = None,
+    on_output: Callable[[int, str], object] | None = None,
+    address: str | None = None,
+    token: str | None = None,
 ) -> list[_Result]:
-    """Calls `fn(group, *args)` in a barrier stage of `n` tasks; returns the results in rank order.
+    """Calls `fn(group, *args)` in a stage of `n` tasks, and returns the results in rank order.
 
     With `data` the call is `fn(group, batches, *args)`, where `batches` is a
-    `pyarrow.RecordBatchReader` over the task's share of the rows. A failure reruns the whole stage,
-    up to `max_restarts` times; after that `GroupAborted` gives the first cause. With `min_size`,
-    each attempt uses the slots there are, from that many up to `n`. An attempt that lacks slots
-    waits until no executor has come for `slot_timeout` seconds.
+    `pyarrow.RecordBatchReader` over the task's share of the rows. Rows that agree in the columns
+    `partition_by` go to one task, next to each other.
+
+    A failure reruns the whole stage, up to `max_restarts` times; after that `GroupAborted` gives
+    the first cause. With `min_size`, each attempt uses the slots there are, from that many up to
+    `n`. An attempt that lacks slots waits until no executor has come for `slot_timeout` seconds.
+
+    `on_output(rank, line)` is called in the driver for each line that a task prints or logs. With
+    `address` and `token`, the job uses that `gangline serve` instead of a coordinator of its own.
     """
-    least = n if min_size is None else min_size
+    job = _make_job(fn, n, args, data, None, min_size, slot_timeout, partition_by, on_output)
+    return [pickle.loads(result) for _, result in sorted(_run(job, max_restarts, address, token))]
+
+
+def transform(
+    fn: Callable[..., Iterable[pa.RecordBatch | pa.Table]],
+    n: int,
+    args: Sequence[Any] = (),
+    max_restarts: int = 0,
+    *,
+    schema: StructType | str,
+    data: DataFrame | None = None,
+    min_size: int | None = None,
+    slot_timeout: float = 5.0,
+    partition_by: str | Sequence[str] | None = None,
+    on_output: Callable[[int, str], object] | None = None,
+    address: str | None = None,
+    token: str | None = None,
+) -> DataFrame:
+    """Like `run`, but `fn` yields Arrow batches or tables, and the result is a DataFrame of them.
+
+    `schema`, such as "id long, score double", gives its columns. The call returns when an attempt
+    has succeeded. The DataFrame has only that attempt's rows, which stay on the executors.
+    """
+    if not isinstance(schema, StructType | str):
+        raise TypeError(f'schema must be a StructType or like "id long, x double", not {schema!r}')
+    job = _make_job(fn, n, args, data, schema, min_size, slot_timeout, partition_by, on_output)
+    return _run(job, max_restarts, address, token)
+
+
+def _make_job(
+    fn: Callable[..., Any],
+    n: int,
+    args: Sequence[Any],
+    frame: DataFrame | None,
+    schema: StructType | str | None,
+    min_size: int | None,
+    slot_timeout: float,
+    partition_by: str | Sequence[str] | None,
+    on_output: Callable[[int, str], object] | None,
+) -> Job:
     check_arguments(fn, n, args)
-    _check_slots(n, least, slot_timeout)
-    session = _session(data)
-    context = session.sparkContext
-    _cluster.check_settings(context)
-    schema = None
-    if data is not None:
-        schema = data.limit(0).toArrow().schema
-        # mapInArrow fails on a name with a dot in it. The tasks put the real names back.
-        data = data.toDF(*(f"c{index}" for index in range(len(schema))))
-    slots = _cluster.Slots(context, least, n, slot_timeout)
-    failures: list[GroupAborted] = []  # each failed attempt, as Spark reported it
-
-    def start(settings: dict[str, Any], frozen: Callable[[], GroupAborted | None]) -> list[Outcome]:
-        attempt, size = settings["generation"], slots.wait(rerun=bool(failures))
-        work = AttemptWork(fn, args, settings | {"size": size}, schema)
-        with slots.watched(size, frozen) as cancelled:
-            try:
-                return [pickle.loads(row[0]) for row in _run_stage(session, work, data, size)]
-            except pickle.PicklingError as error:
-                raise TypeError(f"fn and args cannot be sent to Spark's tasks: {error}") from error
-            except Py4JJavaError as error:
-                report = error.java_exception.getMessage() or ""
-                if cancelled.is_set():
-                    report = f"its executors no longer have slots for {size} tasks"
-                    failures.append(frozen() or _stage_failure(report, attempt))
-                elif _TASK_FAILED in report:
-                    failures.append(_stage_failure(report, attempt))
-                else:
-                    raise
-        return [Outcome(None, failures[-1])]
-
-    host, advertise = _cluster.coordinator_hosts(context)
-    try:
-        return run_attempts(start, max_restarts=max_restarts, host=host, advertise=advertise)
-    except GroupAborted as cause:
-        # The coordinator knows which rank died, but only Spark knows why.
-        seen = failures[-1]
-        if seen is not cause and seen.reason == "died":
-            cause.detail = f"{cause.detail}\n\n{seen.detail}".strip()
-        raise
-
-
-def _check_slots(n: int, least: object, slot_timeout: float) -> None:
+    least = n if min_size is None else min_size
     if not isinstance(least, int) or not 1 <= least <= n:
         raise ValueError(f"min_size must be a whole number from 1 to n ({n}), not {least!r}")
     if not isinstance(slot_timeout, int | float) or not slot_timeout >= 0:
         raise ValueError(f"slot_timeout must be 0 or more seconds, not {slot_timeout!r}")
+    if on_output is not None and not callable(on_output):
+        raise TypeError(f"on_output must be a function of a rank and a line, not {on_output!r}")
+    if frame is None and partition_by is not None:
+        raise ValueError("partition_by names columns of `data`, and no data is given")
+    cluster = find_cluster(frame)
+    data = None if frame is None else Data(frame, partition_by)
+    output_type, output_schema = RESULT_TYPE, None
+    if schema is not None:
+        output_type, output_schema = _parse_schema(cluster.session, schema)
+    work = Work(fn, args, data.schema if data else None, output_schema, on_output is not None)
+    return Job(cluster, Slots(cluster, least, n, slot_timeout), work, data, output_type, on_output)
 
 
-def _session(data: DataFrame | None) -> SparkSession:
-    if data is not None and not isinstance(data, DataFrame):
-        raise TypeError(f"data must be a Spark DataFrame, not {type(data).__name__}")
-    session = SparkSession.active() if data is None else data.sparkSession
-    if not isinstance(session, SparkSession):
-        raise TypeError("gangline.spark needs a classic session: Spark Connect has no RDDs")
-    return session
+def _parse_schema(session: SparkSession, schema: StructType | str) -> tuple[StructType, pa.Schema]:
+    empty = session.createDataFrame([], schema)
+    if not empty.columns or len(set(empty.columns)) < len(empty.columns):
+        raise ValueError(f"schema needs columns with distinct names, not {empty.columns}")
+    return empty.schema, arrow_schema(empty)
 
 
-def _run_stage(session: SparkSession, work: AttemptWork, data: DataFrame | None, size: int) -> Any:
-    """Returns a row for each task, holding its pickled outcome."""
-    if data is not None:
-        # Avoid a shuffle if the data has one partition for each task, and Spark accepts its plan.
-        stage = _stage_over(data, work)
-        if (partitions := stage.getNumPartitions()) == size:
-            try:
-                return stage.collect()
-            except Py4JJavaError as error:
-                if error.java_exception.getClass().getSimpleName() != _NEEDS_SHUFFLE:
-                    raise
-        stage = _stage_over(distribute(data, partitions, size), work)
-        # If the optimizer finds that there are no rows, it drops the shuffle and its partitions.
-        # The tasks then run without data, below.
-        if stage.getNumPartitions() == size or not data.isEmpty():
-            return stage.collect()
-    ranks = session.sparkContext.parallelize(range(size), size)
-    return ranks.barrier().mapPartitions(work.without_rows).collect()
-
-
-def _stage_over(data: DataFrame, work: AttemptWork) -> RDD:
-    return data.mapInArrow(work.with_rows, "outcome binary", barrier=True).rdd
-
-
-def _stage_failure(report: str, attempt: int) -> GroupAborted:
-    """Makes an error of Spark's report on a failed stage.
-
-    It is the first cause only if the coordinator knows of none, as when a task failed before it
-    joined.
-    """
-    raised = "PythonException" in report
-    return GroupAborted(
-        "a task raised outside its group" if raised else "Spark lost a task",
-        generation=attempt,
-        rank=None,
-        reason="raised" if raised else "died",
-        detail=re.sub(r"\n\tat .*", "", report).strip(),  # without the JVM's frames
-    )
+def _run(job: Job, max_restarts: int, address: str | None, token: str | None) -> Any:
+    host, advertise = job.cluster.coordinator_hosts() if address is None else ("", None)
+    return retry(job.run_attempt, Driver(host, advertise, address, token), max_restarts)

@@ -1,29 +1,81 @@
-"""Distributes a DataFrame's rows among the tasks, in the same way on every attempt."""
+"""Distributes a DataFrame's rows among the tasks, in the same way on every attempt.
 
-from pyspark.sql import DataFrame, SparkSession, functions
+Columns are computed by SQL text, which a classic session and Spark Connect both take.
+"""
 
-_ORDER = "_gangline_order"
-_KEY = "_gangline_key"
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import to_arrow_schema
 
 
-def distribute(data: DataFrame, partitions: int, tasks: int) -> DataFrame:
-    """Repartitions `data`, which has `partitions` partitions, into exactly one for each task.
+def arrow_schema(frame: DataFrame) -> pa.Schema:
+    if hasattr(type(frame), "toArrow"):  # from Spark 4 on. It follows the session's settings
+        return frame.limit(0).toArrow().schema
+    return to_arrow_schema(frame.schema)
 
-    Partition i goes whole to task i % tasks. If there are fewer partitions than tasks, single rows
-    are spread instead. Either takes a shuffle, because a barrier stage cannot contain a coalesce. A
-    shuffle delivers rows in any order, so they are sorted back, and a rerun sees the same rows in
-    the same order.
-    """
-    key = functions.col(_ORDER)
-    if partitions >= tasks:
-        keys = functions.lit(_key_of_each_task(data.sparkSession, tasks)).cast("array<long>")
-        key = keys[functions.spark_partition_id() % tasks]
-    keyed = data.withColumn(_ORDER, functions.monotonically_increasing_id()).withColumn(_KEY, key)
-    return keyed.repartition(tasks, _KEY).sortWithinPartitions(_ORDER).drop(_ORDER, _KEY)
+
+class Data:
+    """A job's rows. `partition_by` names the columns whose equal values must stay on one task."""
+
+    def __init__(self, frame: DataFrame, partition_by: str | Sequence[str] | None) -> None:
+        self.keys = [f"c{index}" for index in _find_columns(frame.columns, partition_by)]
+        self.schema = arrow_schema(frame)
+        # mapInArrow fails on a name with a dot in it. The tasks put the real names back.
+        self.frame = frame.toDF(*(f"c{index}" for index in range(len(self.schema))))
+
+    def distribute(self, tasks: int, partitions: int | None) -> DataFrame:
+        """Repartitions the rows into exactly one partition for each task.
+
+        Without keys, partition i goes whole to task i % tasks, unless there are fewer partitions
+        than tasks: then single rows are spread. Each way takes a shuffle, because a barrier stage
+        cannot contain a coalesce. A shuffle delivers rows in any order, so they are sorted back,
+        and a rerun sees the same rows in the same order. `partitions` is their number, if known.
+        """
+        rows = self.frame.selectExpr("*", "monotonically_increasing_id() as position")
+        if self.keys:
+            spread = rows.repartition(tasks, *self.keys)
+        elif (_count_partitions(self.frame) if partitions is None else partitions) < tasks:
+            spread = rows.repartition(tasks, "position")
+        else:
+            keys = ", ".join(f"{key}L" for key in _key_of_each_task(rows.sparkSession, tasks))
+            keyed = rows.selectExpr("*", f"array({keys})[spark_partition_id() % {tasks}] as key")
+            spread = keyed.repartition(tasks, "key")
+        return spread.sortWithinPartitions(*self.keys, "position").drop("position", "key")
+
+
+def _find_columns(columns: list[str], partition_by: str | Sequence[str] | None) -> list[int]:
+    if partition_by is None:
+        return []
+    names: Any = [partition_by] if isinstance(partition_by, str) else partition_by
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"partition_by must be a column's name or a list of names, not {names!r}")
+    if not names:
+        raise ValueError("partition_by is empty; name a column, or leave it out")
+    for name in names:
+        if (count := columns.count(name)) != 1:
+            raise ValueError(
+                f"partition_by names {name!r}, but data has {count or 'no'} columns of that name; "
+                f"its columns are {columns}"
+            )
+    return [columns.index(name) for name in names]
+
+
+def _count_partitions(frame: DataFrame) -> int:
+    if hasattr(frame.sparkSession, "_jsc"):
+        return int(frame.rdd.getNumPartitions())
+    # Spark Connect has no RDDs, so each partition reports itself, without reading its rows.
+    return int(frame.mapInArrow(_one_row, "one long").count())
+
+
+def _one_row(_batches: object) -> Iterator[pa.RecordBatch]:
+    yield pa.record_batch({"one": [1]})
 
 
 def _key_of_each_task(session: SparkSession, tasks: int) -> list[int]:
     """Finds a key that Spark's hash partitioning sends to each task."""
     candidates = session.range(32 * tasks, numPartitions=1)
-    keys = dict(candidates.select(functions.pmod(functions.hash("id"), tasks), "id").collect())
+    keys = dict(candidates.selectExpr(f"pmod(hash(id), {tasks})", "id").collect())
     return [keys[task] for task in range(tasks)]

@@ -1,65 +1,116 @@
-"""The code that runs inside a barrier task, for both `run` and `join`."""
+"""The code that runs inside each task of `run` and `transform`."""
 
 import collections
 import contextlib
+import functools
 import itertools
-import json
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import cloudpickle
 import pyarrow as pa
-from pyspark import BarrierTaskContext, TaskContext
+from pyspark import TaskContext
 
 import gangline
-from gangline.launch import Coordinator, run_task
+from gangline.launch._runners.task import raised
+from gangline.spark import _gate, _output
+
+RESULT_TYPE = "rank long, result binary"  # the one row that each task of `run` yields
 
 _BATCHES_AHEAD = 4
 
+_Batches: TypeAlias = Iterator[pa.RecordBatch]
+
 
 @dataclass(frozen=True, repr=False)  # no repr, since the settings hold the token
-class AttemptWork:
-    """What each task of an attempt runs. It travels in the closure, which Spark never logs."""
+class Placement:
+    """What differs from one stage of a job to the next."""
+
+    settings: dict[str, Any]  # for `join`
+    stage: str  # names its notes on the coordinator
+    barrier: bool
+    has_rows: bool = True  # if not, the stage's input only gives it its partitions
+
+
+@dataclass(frozen=True)
+class Work:
+    """What each task runs. It travels in the closure, which Spark never logs."""
 
     fn: Callable[..., Any]
     args: Sequence[Any]
-    settings: dict[str, Any]
-    schema: pa.Schema | None  # None if `fn` takes no data
+    input_schema: pa.Schema | None  # None if `fn` takes no data
+    output_schema: pa.Schema | None  # None if `fn` returns a result, and yields no rows
+    sends_output: bool
 
-    def without_rows(self, _partition: object) -> Iterator[tuple[bytes]]:
-        yield (self._run(iter(())),)
+    def task(self, placement: Placement) -> Callable[[_Batches], _Batches]:
+        """Returns the function for `mapInArrow`."""
+        return functools.partial(self._run, placement)
 
-    def with_rows(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        assert self.schema is not None
-        names = self.schema.names
-        # Leaving this block waits for the read in progress. The group is joined and left inside
-        # it, so that the other members hear of a failure without waiting for a slow read.
-        with _fetched_ahead(batch.rename_columns(names) for batch in batches) as ahead:
-            outcome = self._run(ahead)
-        yield pa.record_batch({"outcome": [outcome]})
+    def _run(self, placement: Placement, batches: _Batches) -> _Batches:
+        context = TaskContext.get()
+        settings = placement.settings | task_settings(context)
+        rank, task = settings["rank"], context.taskAttemptId()
+        access = settings["address"], settings["token"], placement.stage
+        gate = None if placement.barrier else _gate.TaskSide(*access)
+        if not placement.has_rows:
+            collections.deque(batches, 0)  # Spark reuses a worker only if it has read its input
+        if gate:
+            gate.wait_until_chosen(rank, task)
+        # Leaving this block waits for the read in progress. A failure is reported inside it, so
+        # that nobody waits for a slow read to hear of it.
+        with _fetched_ahead(batches) as ahead:
+            try:
+                with contextlib.ExitStack() as stack:
+                    if self.sends_output:
+                        stack.enter_context(_output.sent_to_driver(*access, rank))
+                    yield from self._call(stack.enter_context(gangline.join(**settings)), ahead)
+            except (Exception, SystemExit) as error:
+                failure: Any = error
+                if not isinstance(error, gangline.GroupAborted):
+                    failure = raised(error, rank, settings["generation"]).error
+                if gate:
+                    gate.report_failure(rank, task, failure)
+                raise failure from None  # Spark keeps the rows of a task that does not raise
 
-    def _run(self, batches: Iterator[pa.RecordBatch]) -> bytes:
-        outcome = run_task(
-            self._call, (batches,), **self.settings, **_task_settings(TaskContext.get())
+    def _call(self, group: gangline.Group, batches: _Batches) -> _Batches:
+        data = [] if self.input_schema is None else [_reader(batches, self.input_schema)]
+        result = self.fn(group, *data, *self.args)
+        if self.output_schema is None:
+            yield pa.record_batch({"rank": [group.rank], "result": [cloudpickle.dumps(result)]})
+            return
+        if isinstance(result, pa.RecordBatch | pa.Table):
+            result = [result]
+        if not isinstance(result, Iterable):
+            raise TypeError(f"fn must yield Arrow batches, but it returned {type(result).__name__}")
+        for rows in result:
+            yield from _conform(rows, self.output_schema)
+
+
+def _reader(batches: _Batches, schema: pa.Schema) -> pa.RecordBatchReader:
+    named = (batch.rename_columns(schema.names) for batch in batches)
+    # A reader needs the exact schema of its batches. Spark picks that, so look at the first.
+    first = list(itertools.islice(named, 1))
+    exact = first[0].schema if first else schema
+    return pa.RecordBatchReader.from_batches(exact, itertools.chain(first, named))
+
+
+def _conform(rows: object, schema: pa.Schema) -> list[pa.RecordBatch]:
+    """Orders and casts the columns by name. Spark would take them by position, unchecked."""
+    if not isinstance(rows, pa.RecordBatch | pa.Table):
+        raise TypeError(
+            f"fn must yield a pyarrow.RecordBatch or a pyarrow.Table, not {type(rows).__name__}"
         )
-        if outcome.error is not None:
-            raise outcome.error  # only a failed task makes Spark stop the others
-        return pickle.dumps(outcome)
-
-    def _call(self, group: gangline.Group, batches: Iterator[pa.RecordBatch]) -> Any:
-        if self.schema is None:
-            return self.fn(group, *self.args)
-        # A reader needs the exact schema of its batches. Spark picks that, so look at the first.
-        first = list(itertools.islice(batches, 1))
-        schema = first[0].schema if first else self.schema
-        reader = pa.RecordBatchReader.from_batches(schema, itertools.chain(first, batches))
-        return self.fn(group, reader, *self.args)
+    if sorted(rows.schema.names) != sorted(schema.names):
+        raise ValueError(
+            f"fn yielded the columns {rows.schema.names}, but schema has {schema.names}"
+        )
+    return list(pa.table(rows).select(schema.names).cast(schema).to_batches())
 
 
 @contextlib.contextmanager
-def _fetched_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.RecordBatch]]:
+def _fetched_ahead(batches: _Batches) -> Iterator[_Batches]:
     """Reads a few batches ahead in a thread, so that reading overlaps with computing.
 
     The thread must have ended when the block does, because Spark reuses the worker's socket.
@@ -67,7 +118,7 @@ def _fetched_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.Re
     reader = ThreadPoolExecutor(1, "gangline-batches")
     pending = collections.deque(reader.submit(next, batches, None) for _ in range(_BATCHES_AHEAD))
 
-    def take() -> Iterator[pa.RecordBatch]:
+    def take() -> _Batches:
         while (batch := pending.popleft().result()) is not None:
             pending.append(reader.submit(next, batches, None))
             yield batch
@@ -78,38 +129,7 @@ def _fetched_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[Iterator[pa.Re
         reader.shutdown(cancel_futures=True)
 
 
-@contextlib.contextmanager
-def join(**settings: Any) -> Iterator[gangline.Group]:
-    """A context manager that joins the group of all the tasks of this barrier stage.
-
-    A task's rank is its partition's index. `settings`, such as `liveness`, go to `gangline.join`.
-    The first task runs the coordinator, so leaving the block waits for the other tasks.
-    """
-    context = TaskContext.get()
-    if not isinstance(context, BarrierTaskContext):
-        raise RuntimeError(
-            "gangline.spark.join() works only in a barrier task, as of rdd.barrier() or "
-            "mapInArrow(..., barrier=True); in the driver, call gangline.spark.run()"
-        )
-    tasks = context.getTaskInfos()
-    with contextlib.ExitStack() as stack:
-        offer = {}
-        if context.partitionId() == 0:
-            host = tasks[0].address.rpartition(":")[0].strip("[]")
-            coordinator = stack.enter_context(Coordinator(host))
-            offer = {"address": coordinator.address, "token": coordinator.token}
-        access = json.loads(context.allGather(json.dumps(offer))[0])
-        job = f"stage-{context.stageId()}"
-        group = stack.enter_context(
-            gangline.join(**access, job=job, size=len(tasks), **_task_settings(context), **settings)
-        )
-        yield group
-        # The coordinator has to outlive every task's last call. A failure after that harms nobody.
-        with contextlib.suppress(gangline.GroupAborted):
-            group.barrier("the end of gangline.spark.join()")
-
-
-def _task_settings(context: TaskContext) -> dict[str, Any]:
+def task_settings(context: TaskContext) -> dict[str, Any]:
     """Returns the settings of `join` that Spark decides: the task's rank and its devices."""
     devices = {kind: list(given.addresses) for kind, given in context.resources().items()}
     return {"rank": context.partitionId(), "devices": devices}

@@ -12,7 +12,8 @@ import logging
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from gangline._control.errors import GanglineError, GroupAborted
 from gangline.launch._job.model import Role, job_of_gang
@@ -23,7 +24,7 @@ from gangline.launch._supervision.policy import Policy
 
 _log = logging.getLogger("gangline.launch")
 
-
+_T = TypeVar("_T")
 _Start = Callable[[dict[str, Any], Callable[[], GroupAborted | None]], Iterable[Outcome]]
 
 
@@ -62,12 +63,19 @@ def run_attempts(
     while `start` waits, it should call `frozen()` about once a second, from any thread. That
     returns None, or the error for the frozen task's outcome.
     """
+    driver = Driver(host, advertise, address, token)
+    outcomes = retry(partial(_run_attempt, start), driver, max_restarts)
+    outcomes.sort(key=lambda outcome: outcome.rank or 0)
+    return [pickle.loads(outcome.pickled_result) for outcome in outcomes]
+
+
+def retry(run: Callable[[Attempt], _T | GroupAborted], driver: Driver, max_restarts: int) -> _T:
+    """Calls `run` for each attempt, until it returns something other than a failure's cause."""
     if not isinstance(max_restarts, int) or max_restarts < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
     # The platform starts and stops the tasks together, so to the policy an attempt is one task.
     role = Role(command=[], max_restarts=max_restarts)
     policy = Policy(job_of_gang(role, [(1, 0)]))
-    driver = Driver(host, advertise, address, token)
     policy.begin(driver.job_id)
     earlier: list[str] = []
     try:
@@ -76,10 +84,9 @@ def run_attempts(
             time.sleep(order.delay)
             began = time.monotonic()
             with driver.attempt(order.attempt) as attempt:
-                ended = _run_attempt(start, attempt)
-            if isinstance(ended, list):
-                ended.sort(key=lambda outcome: outcome.rank or 0)
-                return [pickle.loads(outcome.pickled_result) for outcome in ended]
+                ended = run(attempt)
+            if not isinstance(ended, GroupAborted):
+                return ended
             policy.handle(Exited(label, status=1, ran=time.monotonic() - began))
             if policy.over:
                 driver.report_failure(attempt, ended)
@@ -102,12 +109,12 @@ def _run_attempt(start: _Start, attempt: Attempt) -> list[Outcome] | GroupAborte
         for outcome in outcomes:
             if outcome.error is not None:
                 # Ask before stopping the other tasks, or their deaths might be taken for the cause.
-                return _first_cause(outcome.error, attempt.first_cause())
+                return first_cause(outcome.error, attempt.first_cause())
             succeeded.append(outcome)
     return succeeded
 
 
-def _first_cause(seen: GroupAborted, verdict: GroupAborted | None) -> GroupAborted:
+def first_cause(seen: GroupAborted, verdict: GroupAborted | None) -> GroupAborted:
     """Prefers the coordinator's verdict, unless the runner has its own account of that failure."""
     if verdict is None or (verdict.rank, verdict.reason) == (seen.rank, seen.reason):
         return seen

@@ -39,6 +39,8 @@ class Attempt:
 
     def __init__(self, settings: dict[str, Any], embedded: Coordinator | None) -> None:
         self.settings = settings  # for the tasks' `join`
+        # The driver may be unable to reach its own coordinator at the address that tasks use.
+        self.own_address: str = embedded._own_address if embedded else settings["address"]
         self._embedded = embedded
         self._silence: SilenceWatch[int] = SilenceWatch(inherited_liveness())
         self._lock = threading.Lock()  # guards the watch
@@ -46,8 +48,7 @@ class Attempt:
     def view(self) -> GroupView:
         """Returns the state of the group. Raises `OSError` if the coordinator does not answer."""
         settings = self.settings
-        address = self._embedded._own_address if self._embedded else settings["address"]
-        return read_group(address, settings["token"], settings["group"], settings["job"])
+        return read_group(self.own_address, settings["token"], settings["group"], settings["job"])
 
     def first_cause(self) -> GroupAborted | None:
         """Returns the failure that ended the last generation, or None if none is known."""

@@ -1,0 +1,174 @@
+"""Gangs in ordinary stages, as `transform`, Spark Connect and dynamic allocation run them."""
+
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gangline
+from gangline.launch._coordinator.status_client import fetch_status
+from tests.support.gang import coordinator
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180), pytest.mark.usefixtures("spark")]
+
+
+def batch(**columns):
+    import pyarrow as pa
+
+    return pa.record_batch(columns)
+
+
+@pytest.fixture(autouse=True)
+def by_value(request):
+    """The executors cannot import this module."""
+    from pyspark import cloudpickle
+
+    cloudpickle.register_pickle_by_value(request.module)
+    yield
+    cloudpickle.unregister_pickle_by_value(request.module)
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.05)
+
+
+def test_only_the_last_attempts_rows_come_and_no_retry_of_sparks_calls_fn(spark, tmp_path):
+    def score(group, batches):
+        with open(tmp_path / "calls", "a") as calls:
+            print(group.generation, group.rank, file=calls)
+        for rows in batches:  # the columns are in another order, and of narrower types
+            yield batch(attempt=[group.generation] * len(rows), id=rows["id"].cast("int32"))
+        group.barrier()
+        if group.rank == 0:
+            (tmp_path / f"done {group.generation}").touch()
+        elif group.generation == 0:  # Spark has all of rank 0's rows, and some of rank 1's
+            wait_until((tmp_path / "done 0").exists)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    scores = gangline.spark.transform(
+        score, 2, max_restarts=1, data=spark.range(1000), schema="id long, attempt double"
+    )
+    assert len(scores.take(3)) == 3
+    assert sorted(map(tuple, scores.collect())) == [(row, 1.0) for row in range(1000)]
+    assert sorted((tmp_path / "calls").read_text().splitlines()) == ["0 0", "0 1", "1 0", "1 1"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (lambda: [batch(y=[1])], r"yielded the columns \['y'\], but schema has \['x'\]"),
+        (lambda: [batch(x=[0.5])], "truncated"),
+        (lambda: [{"x": [1]}], "must yield a pyarrow.RecordBatch or a pyarrow.Table, not dict"),
+        (lambda: None, "it returned NoneType"),
+    ],
+)
+def test_rows_that_do_not_fit_the_schema_fail_the_attempt(rows, message):
+    with pytest.raises(gangline.GroupAborted, match=message) as caught:
+        gangline.spark.transform(lambda group: rows(), 1, schema="x long")
+    assert (caught.value.rank, caught.value.reason) == (0, "raised")
+
+
+def test_data_with_no_rows_still_runs_every_task(spark):
+    def count(group, batches):
+        yield batch(tasks=[group.all_reduce(1 + batches.read_all().num_rows)])
+
+    data = spark.range(9).where("id < 0")
+    counts = gangline.spark.transform(count, 2, data=data, schema="tasks long")
+    assert [row.tasks for row in counts.collect()] == [2, 2]
+
+
+def test_a_task_that_dies_outside_the_group_is_not_waited_for(monkeypatch):
+    def leave_and_die(group):
+        group.close()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr("gangline.spark._watch._REPLACED", 1)
+    with pytest.raises(gangline.GroupAborted, match="lost rank 0 while it was not in the group"):
+        gangline.spark.transform(leave_and_die, 1, schema="x long")
+
+
+def test_two_gangs_that_each_hold_some_of_the_slots_both_run(spark, tmp_path, caplog):
+    context = spark.sparkContext
+
+    def gang(pool):
+        context.setLocalProperty("spark.scheduler.pool", pool)
+        sums = gangline.spark.transform(
+            lambda group: batch(x=[group.all_reduce(1)]), 3, schema="x long", slot_timeout=0
+        )
+        return [row.x for row in sums.collect()]
+
+    def hold(_):
+        (tmp_path / str(os.getpid())).touch()
+        wait_until((tmp_path / "free").exists)
+
+    # Both gangs are pending when the slots come free, so the fair scheduler gives each a part.
+    with ThreadPoolExecutor() as threads:
+        threads.submit(context.parallelize(range(3), 3).foreach, hold)
+        try:
+            wait_until(lambda: len(list(tmp_path.iterdir())) == 3)
+            gangs = [threads.submit(gang, pool) for pool in "ab"]
+            wait_until(lambda: len(context.statusTracker().getActiveStageIds()) == 3)
+        finally:
+            (tmp_path / "free").touch()
+        assert [each.result() for each in gangs] == [[3, 3, 3], [3, 3, 3]]
+    assert "of 3 tasks came; freeing their slots" in caplog.text
+    assert "restart" not in caplog.text
+
+
+def test_slots_that_never_come_are_freed_and_counted(remote, monkeypatch, caplog):
+    def size(group, batches):
+        return group.size
+
+    data = remote.range(8, numPartitions=4)
+    assert gangline.spark.run(size, 3, data=data) == [3, 3, 3]  # which leaves three warm workers
+    monkeypatch.setattr("gangline.spark._slots._EXECUTOR_START", 0)
+    monkeypatch.setattr("gangline.spark._slots._UNCOUNTED_ROUNDS", 2)
+    monkeypatch.setattr("gangline.spark._slots._draw", lambda: 1)
+    with pytest.raises(ValueError, match="4 tasks must run at once, but only 3 came"):
+        gangline.spark.run(size, 4, data=data, slot_timeout=2)
+    assert caplog.text.count("of 4 tasks came; freeing their slots, and asking for 4") == 1
+    assert gangline.spark.run(size, 4, data=data, min_size=2, slot_timeout=2) == [3, 3, 3]
+
+
+def test_a_connect_job_shows_on_the_coordinator_at_its_address(remote, tmp_path):
+    def train(group, batches):
+        print("ready")
+        wait_until((tmp_path / "seen").exists)
+        if group.generation == 0 and group.rank == 1:
+            raise KeyError("no shard")
+        return group.generation, group.all_reduce(batches.read_all().num_rows)
+
+    def look(rank, line):
+        groups.extend(fetch_status(server.address, "secret", timeout=10).groups)
+        (tmp_path / "seen").touch()
+
+    groups = []
+    with coordinator(env={"GANGLINE_TOKEN": "secret"}) as server:
+        job = {"data": remote.range(50), "address": server.address, "max_restarts": 1}
+        with pytest.raises(gangline.JoinError, match="refuses this job"):
+            gangline.spark.run(train, 2, token="wrong", **job)
+        assert gangline.spark.run(train, 2, token="secret", on_output=look, **job) == 2 * [(1, 50)]
+    assert (groups[0].state, len(groups[0].members)) == ("running", 2)
+
+
+def test_a_connect_server_on_another_machine_needs_an_address(remote, monkeypatch):
+    monkeypatch.setattr(type(remote.client), "host", "spark.invalid")
+    with pytest.raises(ValueError, match=r"at spark\.invalid cannot reach this client.*`address`"):
+        gangline.spark.run(print, 2, data=remote.range(1))
+
+
+def test_the_loss_of_the_coordinator_ends_a_task_that_makes_no_call(monkeypatch):
+    def idle(group):
+        print("ready")
+        threading.Event().wait()
+
+    monkeypatch.setattr("gangline.launch._coordinator.topic._RETRY_TIMEOUT", 0.5)
+    with coordinator() as server, pytest.raises(gangline.GroupAborted) as caught:
+        gangline.spark.transform(
+            idle, 1, schema="x long", address=server.address, on_output=lambda *_: server.kill()
+        )
+    assert caught.value.reason == "coordinator"
