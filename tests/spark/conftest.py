@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.spark.settings import JAVA_OPTIONS, QUICK
+from tests.spark.settings import JAVA_OPTIONS, QUICK, make_home
 from tests.support.gang import reserved_port
 
 LOG_TO_FILE = """
@@ -26,9 +26,7 @@ def spark_home(tmp_path_factory):
     """Starts the JVM. Its logs, and those of its executors, are under the directory returned."""
     import pyspark
 
-    home = tmp_path_factory.mktemp("spark")
-    for part in ("bin", "jars", "python"):
-        (home / part).symlink_to(Path(pyspark.__file__).with_name(part))
+    home = make_home(tmp_path_factory.mktemp("spark"), Path(pyspark.__file__).parent)
     (home / "conf").mkdir()
     (home / "conf/log4j2.properties").write_text(LOG_TO_FILE.format(home=home))
     with pytest.MonkeyPatch.context() as patch:

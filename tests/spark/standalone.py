@@ -134,7 +134,7 @@ def _serve(address):
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
 
-    with Client(address) as test:
+    with Client(address) as test, contextlib.suppress(EOFError):
         SparkContext._ensure_initialized()  # or the first session's settings would stay
         while True:
             fn, args = cloudpickle.loads(test.recv_bytes())

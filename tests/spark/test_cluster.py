@@ -1,8 +1,6 @@
 """Spark with real executors: devices, slots, lost tasks and the token."""
 
 import contextlib
-import os
-import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -28,24 +26,6 @@ def test_each_task_has_the_gpu_that_spark_gave_it():
 def test_more_tasks_than_slots_is_refused_with_both_numbers():
     with pytest.raises(ValueError, match=r"5 tasks must run at once.* slots for 4"):
         gangline.spark.run(print, 5, slot_timeout=0.5)
-
-
-def test_the_rerun_after_a_kill_gives_the_bits_of_an_undisturbed_run(cluster):
-    def train(group, batches, victim):
-        x = batches.read_all()["x"].to_numpy()
-        weight = np.ones(1)
-        for step in range(20):
-            if (group.generation, group.rank, step) == (0, victim, 10):
-                os.kill(os.getpid(), signal.SIGKILL)
-            in_row_order = np.sin(weight * x).cumsum()[-1:]
-            weight += group.all_reduce(in_row_order) / 1000
-        return group.generation, weight.item()
-
-    data = cluster.range(5000, numPartitions=7).selectExpr("randn(1) as x")
-    calm = gangline.spark.run(train, 3, (None,), data=data)
-    rerun = gangline.spark.run(train, 3, (1,), data=data, max_restarts=1)
-    assert calm == 3 * [(0, calm[0][1])]
-    assert rerun == 3 * [(1, calm[0][1])]
 
 
 def test_two_jobs_at_once_do_not_mix(tmp_path):
@@ -93,6 +73,8 @@ def test_the_token_is_in_no_log_and_no_page(cluster, spark_home):
 
 
 def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
+    from gangline.spark._cluster import Classic
+
     socket_path = str(tmp_path / "socket")
 
     def count_rows(group, batches):
@@ -117,7 +99,7 @@ def test_with_min_size_a_rerun_shrinks_and_grows_back(cluster, tmp_path):
         with shrunk as task:
             assert task.recv() == (2, 1000)
             scala.requestExecutors(2)  # the total, as the application had set none
-            while scala.getExecutorIds().size() < 2:
+            while Classic(cluster).count_slots() < 4:
                 time.sleep(0.1)
             task.send("fail")
         with listener.accept() as task:

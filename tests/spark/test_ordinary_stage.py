@@ -134,7 +134,7 @@ def test_slots_that_never_come_are_freed_and_counted(remote, monkeypatch, caplog
     assert gangline.spark.run(size, 4, data=data, min_size=2, slot_timeout=2) == [3, 3, 3]
 
 
-def test_a_connect_job_shows_on_the_coordinator_at_its_address(remote, tmp_path):
+def test_a_connect_job_shows_on_the_coordinator_at_its_address(remote, spark_home, tmp_path):
     def train(group, batches):
         print("ready")
         wait_until((tmp_path / "seen").exists)
@@ -143,16 +143,18 @@ def test_a_connect_job_shows_on_the_coordinator_at_its_address(remote, tmp_path)
         return group.generation, group.all_reduce(batches.read_all().num_rows)
 
     def look(rank, line):
-        groups.extend(fetch_status(server.address, "secret", timeout=10).groups)
+        groups.extend(fetch_status(server.address, token, timeout=10).groups)
         (tmp_path / "seen").touch()
 
-    groups = []
-    with coordinator(env={"GANGLINE_TOKEN": "secret"}) as server:
+    groups, token = [], "a-token-for-no-log"
+    with coordinator(env={"GANGLINE_TOKEN": token}) as server:
         job = {"data": remote.range(50), "address": server.address, "max_restarts": 1}
         with pytest.raises(gangline.JoinError, match="refuses this job"):
             gangline.spark.run(train, 2, token="wrong", **job)
-        assert gangline.spark.run(train, 2, token="secret", on_output=look, **job) == 2 * [(1, 50)]
+        assert gangline.spark.run(train, 2, token=token, on_output=look, **job) == 2 * [(1, 50)]
     assert (groups[0].state, len(groups[0].members)) == ("running", 2)
+    log = (spark_home / "spark.log").read_text("latin-1")
+    assert "no shard" in log and token not in log
 
 
 def test_a_connect_server_on_another_machine_needs_an_address(remote, monkeypatch):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.spark.settings import make_home
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 OLD_SPARK = Path(sys.prefix, "spark-3.5")  # `make test-all` installs it
 
@@ -39,9 +41,9 @@ def test_spark_connect_gives_the_result_of_spark_4(spark, connect_url):
 
 
 @pytest.mark.skipif(not OLD_SPARK.exists(), reason=f"Spark 3.5 is not in {OLD_SPARK}")
-def test_spark_3_5_gives_the_result_of_spark_4(spark):
+def test_spark_3_5_gives_the_result_of_spark_4(spark, tmp_path):
     version, _, result = in_a_new_process(
-        SPARK_HOME=str(OLD_SPARK / "pyspark"),
+        SPARK_HOME=str(make_home(tmp_path, OLD_SPARK / "pyspark")),
         PYTHONPATH=f"{OLD_SPARK}{os.pathsep}{os.environ['PYTHONPATH']}",
     )
     assert version.startswith("3.5.")

@@ -64,7 +64,7 @@ def _find_columns(columns: list[str], partition_by: str | Sequence[str] | None) 
 
 
 def _count_partitions(frame: DataFrame) -> int:
-    if hasattr(frame.sparkSession, "_jsc"):
+    if isinstance(frame.sparkSession, SparkSession):
         return int(frame.rdd.getNumPartitions())
     # Spark Connect has no RDDs, so each partition reports itself, without reading its rows.
     return int(frame.mapInArrow(_one_row, "one long").count())
@@ -75,7 +75,7 @@ def _one_row(_batches: object) -> Iterator[pa.RecordBatch]:
 
 
 def _key_of_each_task(session: SparkSession, tasks: int) -> list[int]:
-    """Finds a key that Spark's hash partitioning sends to each task."""
-    candidates = session.range(32 * tasks, numPartitions=1)
-    keys = dict(candidates.selectExpr(f"pmod(hash(id), {tasks})", "id").collect())
-    return [keys[task] for task in range(tasks)]
+    """Finds a key that Spark's hash partitioning sends to each task. It needs no executor."""
+    hashes = f"transform(sequence(0L, {32 * tasks}L), key -> pmod(hash(key), {tasks}))"
+    [[task_of_key]] = session.sql(f"select {hashes} from values (0)").collect()
+    return [task_of_key.index(task) for task in range(tasks)]

@@ -82,7 +82,7 @@ class Slots:
         """Whether to stop waiting for the rest of `size` tasks, of which `came` have come."""
         slots = self._cluster.count_slots()
         enough = slots is not None and slots >= size
-        waited = stopwatch.unchanged_for((came, enough or slots))
+        waited = stopwatch.unchanged_for((came, min(slots or 0, size)))
         if not came and slots != 0:
             return False
         if enough:

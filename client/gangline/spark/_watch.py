@@ -84,7 +84,8 @@ class Watch:
             self._error = error
         # The driver's thread may be between two jobs, so one cancel is not enough.
         while not self._over.is_set():
-            self._cluster.cancel(self._stage)
+            with contextlib.suppress(Exception):  # a Connect server may be briefly out of reach
+                self._cluster.cancel(self._stage)
             self._over.wait(_CHECK)
 
     def _follow(self) -> None:
