@@ -43,8 +43,10 @@ sanitize:
 	  cmake --build build/$$kinds --parallel $$(nproc) && build/$$kinds/engine_tests || exit; \
 	done
 
-# For a GPU machine with no network: it uses the packages that PYTHON already has.
+# For a GPU machine with no network: it uses the packages that PYTHON already has. It turns CUDA IPC
+# on, which is otherwise off.
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export _GANGLINE_CUDA_IPC := 1
 gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 	$(PYTHON) -c "import gangline; gangline.cuda.require()"

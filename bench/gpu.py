@@ -7,6 +7,7 @@ median turn's time, and in a turn the slowest member counts. Members share the G
 """
 
 import logging
+import os
 import statistics
 import sys
 from collections import defaultdict
@@ -55,6 +56,7 @@ def main(argv: list[str] | None = None) -> None:
         cupy = gangline.cuda.require()
     except gangline.GanglineError as error:
         sys.exit(str(error))
+    os.environ["_GANGLINE_CUDA_IPC"] = "1"  # for the members
     figures = {n: measure(n, options.sizes, options.repeats) for n in options.members}
     lines, judged = [], []
     for members, by_size in figures.items():

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <cstdlib>
 
 #include "collective/context.hpp"
 
@@ -10,8 +12,10 @@ namespace gangline {
 inline constexpr size_t kWindow = 4 * kChunk;
 inline constexpr size_t kWindowHandle = 80;
 
-// Below this size, the trip through host memory is as fast. Tests and the benchmark change it.
-inline std::atomic<size_t> least_for_windows = 1 * MiB;
+// The smallest all-reduce that uses windows. They have not run on a GPU, so they are off unless the
+// private variable below is set, which it must be for all members or for none.
+inline std::atomic<size_t> least_for_windows =
+    std::getenv("_GANGLINE_CUDA_IPC") ? 1 * MiB : PTRDIFF_MAX;
 
 // Reduces `operand`, a part of `call`, if every member can do so in this way. Otherwise it changes
 // nothing, and returns false on every member.

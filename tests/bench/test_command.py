@@ -100,8 +100,9 @@ def test_asking_for_a_gpu_without_cupy_says_what_is_missing(monkeypatch):
 
 
 @pytest.mark.slow
-def test_device_arrays_get_every_baseline(tmp_path):
+def test_device_arrays_get_every_baseline(tmp_path, monkeypatch):
     pytest.importorskip("torch")
+    monkeypatch.setenv("_GANGLINE_CUDA_IPC", "1")
     script = tmp_path / "fake.py"
     script.write_text(FAKE_CUPY)
     options = "bench --device cuda --sizes 8,1M --seconds 0"

@@ -69,6 +69,7 @@ def test_a_call_on_tensors_takes_all_its_memory_from_pytorch(gang):
 def test_a_stuck_kernel_holds_up_neither_rejoin_nor_close(gang):
     def member(group):
         gpu = FakeGpu()
+        gangline._native.use_windows_from(MIB)
         for length in (10, 2 * MIB):
             group.all_reduce(gpu.put(np.ones(length, np.uint8)))
         assert gpu.cuda.pinned_bytes and gpu.cuda.mapped
@@ -125,6 +126,7 @@ def test_a_cuda_error_from_before_the_call_is_the_cause_too(gang):
 def test_a_gpu_that_never_finishes_is_named_in_the_timeout(gang, stream):
     def member(group):
         gpu = FakeGpu()
+        gangline._native.use_windows_from(MIB)
         x = gpu.put(np.ones(2 * MIB, np.uint8))
         group.all_reduce(x)
         group.abort()

@@ -16,6 +16,11 @@ from tests.support.marks import slow
 MIB = 1 << 20
 
 
+def with_windows(make_gpu):
+    _native.use_windows_from(MIB)
+    return make_gpu()
+
+
 def count_merges():
     """Returns a list that grows whenever this member merges windows."""
     from gangline.cuda._windows import Windows
@@ -41,7 +46,7 @@ def assert_bits_of_the_host(group, twin, gpu, values, op="sum"):
 @pytest.mark.parametrize(("members", "mib"), [(3, 3), *slow((5, 41))])
 def test_an_array_gets_the_bits_of_the_host(gang, make_gpu, members, mib):
     def member(group):
-        gpu, merges = make_gpu(), count_merges()
+        gpu, merges = with_windows(make_gpu), count_merges()
         length = mib * MIB // 4 + 7
         values = np.random.default_rng(group.rank).random(length, np.float32)
         assert_bits_of_the_host(group, group.subgroup(range(members)), gpu, values)
@@ -54,7 +59,7 @@ def test_an_array_gets_the_bits_of_the_host(gang, make_gpu, members, mib):
 @pytest.mark.timeout(200)
 def test_every_dtype_and_operator_gets_the_bits_of_the_host(gang, make_gpu):
     def member(group):
-        gpu, merges, calls = make_gpu(), count_merges(), 0
+        gpu, merges, calls = with_windows(make_gpu), count_merges(), 0
         _native.use_windows_from(0)
         twin = group.subgroup(range(group.size))
         for index, dtype in enumerate(DTYPES):
@@ -75,7 +80,7 @@ def test_every_dtype_and_operator_gets_the_bits_of_the_host(gang, make_gpu):
 
 def test_subgroups_reduce_at_the_same_time(gang, make_gpu):
     def member(group):
-        gpu, merges = make_gpu(), count_merges()
+        gpu, merges = with_windows(make_gpu), count_merges()
         backwards = group.subgroup([1, 0])
         x, y = gpu.put(ramp(group.rank)), gpu.put(ramp(10 * group.rank))
         for _ in range(3):
@@ -89,7 +94,7 @@ def test_subgroups_reduce_at_the_same_time(gang, make_gpu):
 
 def test_a_member_with_host_arrays_or_tcp_keeps_all_from_the_windows(gang, make_gpu):
     def member(group, on_host):
-        gpu, merges = make_gpu(), count_merges()
+        gpu, merges = with_windows(make_gpu), count_merges()
         put, get = (np.array, np.array) if group.rank == on_host else (gpu.put, gpu.get)
         assert (get(group.all_reduce(put(ramp(group.rank)))) == 2 * ramp(0) + 1).all()
         return len(merges)
@@ -103,7 +108,7 @@ def test_all_go_through_the_host_if_one_member_lacks_something(gang, lacking):
         raise RuntimeError("refused")
 
     def member(group):
-        gpu = FakeGpu()
+        gpu = with_windows(FakeGpu)
         if group.rank == 1:
             owner, name, instead = {
                 "compiler": (fake_cuda.nvrtc, "createProgram", refuse),
@@ -125,7 +130,7 @@ def test_all_go_through_the_host_if_one_member_lacks_something(gang, lacking):
 
 def test_a_later_generation_closes_the_mapping_of_a_dead_member(gang):
     def member(group):
-        gpu = FakeGpu()
+        gpu = with_windows(FakeGpu)
         x = group.all_reduce(gpu.put(ramp(0)))
         before = len(gpu.cuda.mapped)
         group.barrier()
@@ -143,7 +148,7 @@ def test_a_slow_member_takes_no_result_from_the_window_of_one_that_has_failed(ga
     """Rank 0 has done all of its part when it times out, and may then reuse its window."""
 
     def member(group):
-        gpu = FakeGpu()
+        gpu = with_windows(FakeGpu)
         x = group.all_reduce(gpu.put(ramp(group.rank)))
         group.barrier()
         copy = fake_cuda.runtime.memcpyAsync

@@ -76,7 +76,7 @@ class _Method:
     name: str
     library: Library
     prepare: Callable[[Load], Work]
-    setting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    setting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 def sweep(group: Group, plan: Plan, advance: Callable[[], object]) -> Outcome:
@@ -138,7 +138,10 @@ def _baselines(
         return reduction(lambda x: partial(call, x), group.rank, group.size, load)
 
     prepare = partial(COLLECTIVES["all_reduce"].prepare, group)
-    yield _Method(THROUGH_HOST, Library.of(group), prepare, _without_cuda_ipc)
+    with _without_cuda_ipc() as differs:
+        pass
+    if differs:
+        yield _Method(THROUGH_HOST, Library.of(group), prepare, _without_cuda_ipc)
     yield _Method(BY_HAND, Library.of(group), by_hand)
     if plan.op != "sum" or plan.dtype not in gloo.DTYPES:
         notes.append(f"Gloo is measured only for sums of {', '.join(sorted(gloo.DTYPES))}.")
@@ -150,10 +153,11 @@ def _baselines(
 
 
 @contextlib.contextmanager
-def _without_cuda_ipc() -> Iterator[None]:
+def _without_cuda_ipc() -> Iterator[bool]:
+    """Yields whether it was on."""
     usual = _native.use_windows_from(sys.maxsize)
     try:
-        yield
+        yield usual != sys.maxsize
     finally:
         _native.use_windows_from(usual)
 
