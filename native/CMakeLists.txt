@@ -24,7 +24,7 @@ file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      base/*.cpp reduce/*.cpp transport/*.cpp member/*.cpp collective/*.cpp)
 add_library(engine STATIC ${ENGINE_SOURCES})
 target_include_directories(engine PUBLIC .)
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Fused multiply-adds would give other bits on other processors.
 target_compile_options(engine PRIVATE ${WARNINGS} -ffp-contract=off)
 # Most of the time that a source file takes to compile would go on the standard library's headers.

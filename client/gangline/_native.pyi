@@ -116,14 +116,31 @@ class Generation:
     def end(self) -> None: ...
     def close(self) -> None: ...
 
+class HeartbeatStatus:
+    """`Heartbeat::Status` in native/member/heartbeat.hpp."""
+
+    connected: bool
+    trace_pending: bool
+    silence: float
+    trouble: bytes
+
 class Endpoint:
-    """The threads that answer the data ports and send heartbeats. It copies the descriptors."""
+    """The threads that answer the data ports and send heartbeats.
+
+    It copies the listeners, and keeps `control` from forked children. The next five arguments are
+    the heartbeats' `Route`, as in native/transport/websocket.hpp. With a certificate, links speak
+    TLS too, and `RuntimeError` is raised if OpenSSL is missing.
+    """
 
     def __init__(
         self,
         listeners: Sequence[int],
-        heartbeat: int,
         control: int,
+        address: str,
+        port: int,
+        request: str,
+        certificate: bytes,
+        name: str,
         liveness: float,
         timeout: float,
     ) -> None: ...
@@ -132,8 +149,7 @@ class Endpoint:
     ) -> Generation: ...
     def forget(self) -> None: ...
     def flush_trace(self) -> None: ...
+    def give_up(self) -> None: ...
     @property
-    def trace_pending(self) -> bool: ...
-    @property
-    def unanswered(self) -> bool: ...
+    def heartbeat(self) -> HeartbeatStatus: ...
     def close(self) -> None: ...

@@ -9,6 +9,7 @@ import contextlib
 import json
 import logging
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from gangline import Group, GroupAborted
 from gangline.launch import Outcome, check_arguments, run_attempts, run_task
-from gangline.launch._runners.driver import Driver
+from gangline.launch._runners.driver import Access, Driver
 from gangline.launch._runners.elastic import run_elastic_job, run_elastic_task
 
 __all__ = ["run", "run_elastic"]
@@ -41,6 +42,8 @@ def run(
     slot_timeout: float = 5.0,
     address: str | None = None,
     token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
     """Calls `fn(group, *args)` in `n` new Ray actors, and returns the results in rank order.
 
@@ -50,7 +53,8 @@ def run(
     gets `slot_timeout` seconds to grow.
 
     `address` and `token` name a `gangline serve` to use in place of a coordinator that this process
-    starts. Ray Client needs one, since tasks cannot reach the client.
+    starts. Ray Client needs one, since tasks cannot reach the client. `tls` encrypts a job that has
+    no address, and `tls_ca` is the authority for an https:// one.
     """
     job = _Job(fn, n, args, resources, slot_timeout, address)
 
@@ -65,7 +69,13 @@ def run(
                     yield Outcome(cause.rank, cause)
 
     return run_attempts(
-        start, max_restarts=max_restarts, host=job.host, address=address, token=token
+        start,
+        max_restarts=max_restarts,
+        host=job.host,
+        address=address,
+        token=token,
+        tls=tls,
+        tls_ca=tls_ca,
     )
 
 
@@ -80,6 +90,8 @@ def run_elastic(
     slot_timeout: float = 5.0,
     address: str | None = None,
     token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
     """Calls `fn(*args)` in `n` new Ray actors, and replaces any that is lost while the rest go on.
 
@@ -93,7 +105,7 @@ def run_elastic(
     arguments are those of `run`.
     """
     job = _Job(fn, n, args, resources, slot_timeout, address)
-    driver = Driver(job.host, None, address, token)
+    driver = Driver(job.host, None, Access(address, token, tls, tls_ca))
     least = n if min_size is None else min_size
     return list(map(pickle.loads, run_elastic_job(job.reserve, driver, n, least, max_restarts)))
 

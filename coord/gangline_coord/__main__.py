@@ -27,7 +27,9 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m gangline
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
     if options.listener is not None:
-        return child.run(options.listener, options.folder, options.head, options.trace)
+        return child.run(
+            options.listener, options.folder, options.head, options.trace, options.pinned
+        )
     try:
         uvloop.run(_run(options, read_token(options.token_file)))
     except ValueError as error:
@@ -43,7 +45,14 @@ async def _run(options: argparse.Namespace, token: str | None) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serve(options.host, options.port, token=token, insecure=options.insecure) as address:
+    async with serve(
+        options.host,
+        options.port,
+        token=token,
+        insecure=options.insecure,
+        tls_cert=options.tls_cert,
+        tls_key=options.tls_key,
+    ) as address:
         print(f"listening on {address}", flush=True)
         await stop.wait()
 
@@ -70,12 +79,15 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     option("host", "127.0.0.1", str, "the address to listen on")
     option("port", str(DEFAULT_PORT), _port, "the port to listen on; 0 picks a free one")
     option("token-file", None, str, "a file that holds the token")
+    option("tls-cert", None, str, "speak TLS, with this PEM certificate and its chain")
+    option("tls-key", None, str, "the PEM key of that certificate, unless it is in the same file")
     option("insecure", "no", _switch, "listen beyond loopback without a token")
     option("log-format", "plain", _one_of("plain", "json"), "plain or json")
     option("log-level", "info", _one_of("info", "warning", "error"), "info, warning or error")
     # Only Gangline itself gives these, when it starts a coordinator for a job.
     for name, kind in (("--listener", int), ("--folder", str), ("--head", str), ("--trace", str)):
         parser.add_argument(name, type=kind, help=argparse.SUPPRESS)
+    parser.add_argument("--pinned", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 

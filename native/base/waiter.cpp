@@ -29,12 +29,11 @@ void Waiter::nap(std::vector<pollfd>& fds) {
   fds.pop_back();
 }
 
-bool Waiter::wait_for(int fd, short events, Seconds timeout) {
-  std::vector<pollfd> fds{{fd, events, 0}};
+bool Waiter::wait_for(std::vector<pollfd>& fds, Seconds timeout) {
   for (Seconds waited{}; waited < timeout;) {
     const auto before = Clock::now();
     nap(fds);
-    if (fds[0].revents) return true;
+    if (std::ranges::any_of(fds, &pollfd::revents)) return true;
     waited += std::min<Seconds>(Clock::now() - before, kNap);
   }
   return false;

@@ -59,9 +59,9 @@ class Waiter {
   // Sleeps until one of `fds` is ready or `wake()` is called, for kNap at most.
   void nap(std::vector<pollfd>& fds);
 
-  // Sleeps until `fd` is ready, and returns false if that takes longer than `timeout`. Time in
-  // which this process was stopped does not count.
-  bool wait_for(int fd, short events, Seconds timeout = Seconds::max());
+  // Sleeps until one of `fds` is ready, and returns false if that takes longer than `timeout`.
+  // Time in which this process was stopped does not count.
+  bool wait_for(std::vector<pollfd>& fds, Seconds timeout);
 
   // These two may be called from any thread.
   void wake() const { wakeup_.signal(); }

@@ -3,17 +3,13 @@
 namespace gangline {
 namespace {
 
-void append_big_endian(std::string& out, uint64_t value, int bytes) {
-  while (bytes--) out += static_cast<char>(value >> 8 * bytes);
-}
-
 // As much of msgpack as a Beat needs.
 struct Packer {
   std::string out;
 
   void head(char tag, uint64_t value, int bytes) {
     out += tag;
-    append_big_endian(out, value, bytes);
+    while (bytes--) out += static_cast<char>(value >> 8 * bytes);
   }
   void array(size_t size) { head('\xdd', size, 4); }
   void number(uint64_t value) { head('\xcf', value, 8); }
@@ -61,14 +57,6 @@ void pack_trace(Packer& packer, const TraceBuffer& trace) {
   packer.time(Clock::now().time_since_epoch());  // read last, so that it is close to the sending
 }
 
-// One binary WebSocket frame from a client. Its mask is zero, which leaves the bytes as they are.
-std::string frame(const std::string& payload) {
-  const size_t size = payload.size();
-  std::string out{'\x82', static_cast<char>(0x80 | (size < 126 ? size : size < 65536 ? 126 : 127))};
-  append_big_endian(out, size, size < 126 ? 0 : size < 65536 ? 2 : 8);
-  return out.append(4, '\0') + payload;
-}
-
 }  // namespace
 
 std::string pack_positions(uint64_t generation, const std::vector<Position>& positions) {
@@ -99,15 +87,15 @@ std::string pack_positions(uint64_t generation, const std::vector<Position>& pos
   return packer.out;
 }
 
-std::string frame_beat(const std::string& positions, const Meter& meter, bool extra,
-                       const TraceBuffer* trace) {
+std::string pack_beat(const std::string& positions, const Meter& meter, bool extra,
+                      const TraceBuffer* trace) {
   Packer packer;
   packer.array(5);
   packer.out += positions;
   pack_totals(packer, meter);
   packer.flag(extra);
   trace ? pack_trace(packer, *trace) : packer.nil();
-  return frame(packer.out);
+  return packer.out;
 }
 
 }  // namespace gangline

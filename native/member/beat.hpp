@@ -9,8 +9,8 @@ namespace gangline {
 // The generation's id and the positions. Two beats whose first parts are equal show no progress.
 std::string pack_positions(uint64_t generation, const std::vector<Position>&);
 
-// A whole Beat, as one WebSocket frame. `trace` is null unless the job is traced.
-std::string frame_beat(const std::string& positions, const Meter&, bool extra,
-                       const TraceBuffer* trace);
+// A whole Beat. `trace` is null unless the job is traced.
+std::string pack_beat(const std::string& positions, const Meter&, bool extra,
+                      const TraceBuffer* trace);
 
 }  // namespace gangline

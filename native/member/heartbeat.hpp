@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "member/beat_connection.hpp"
 #include "member/generation.hpp"
 #include "member/meter.hpp"
 
@@ -14,10 +15,14 @@ namespace gangline {
 
 class Heartbeat {
  public:
-  // `socket` is an open WebSocket. When it closes, or when the coordinator has answered nothing on
-  // it or on `control` for `timeout`, the heartbeat shuts `control` down, so that its reader learns
-  // of it.
-  Heartbeat(Fd socket, Fd control, Seconds liveness, Seconds timeout);
+  struct Status {
+    bool connected;
+    bool trace_pending;  // the coordinator has yet to acknowledge some finished calls
+    Seconds silence;     // since it last acknowledged a heartbeat, less any stop of this process
+    std::string trouble;
+  };
+
+  Heartbeat(Route, Seconds liveness);
   ~Heartbeat();
 
   // Reports on `generation`, which may be null, looking at it once in each `beat`.
@@ -25,9 +30,11 @@ class Heartbeat {
 
   // If the generation is traced, sends the calls that the coordinator has not been sent yet.
   void flush_trace();
-  bool is_trace_pending();  // whether the coordinator has yet to acknowledge some of them
 
-  bool unanswered() const { return unanswered_; }
+  // Tells the coordinator that this member has lost its control connection.
+  void give_up();
+
+  Status status();
 
  private:
   void run();
@@ -35,20 +42,17 @@ class Heartbeat {
   // These need the lock.
   bool is_traced() const { return generation_ && generation_->is_traced(); }
   std::string look();
-  void add_beat(std::string positions, bool extra);
-  void add_beat_if_due(Clock::time_point now);
-  void send_some();
+  void send_beat(std::string positions, bool extra);
+  void send_beat_if_due(Clock::time_point now);
 
-  const Fd socket_, control_;
-  const Seconds liveness_, timeout_;
+  const Seconds liveness_;
   WakeupFd wakeup_;
-  std::atomic<bool> stopping_ = false, unanswered_ = false;
+  std::atomic<bool> stopping_ = false;
   std::mutex mutex_;  // guards the rest
+  BeatConnection connection_;
   std::shared_ptr<Generation> generation_;
   Seconds beat_;
   Meter meter_;
-  std::string unsent_;
-  std::atomic<int64_t> unacknowledged_ = 0;  // beats
   Deadline next_trace_;
   // What the last regular beat said, and when.
   std::string reported_;

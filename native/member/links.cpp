@@ -74,7 +74,7 @@ void Links::add_streams() {
   for (Channel* channel : std::exchange(traffic.narrow, {})) {
     if (generation_.peer(channel->peer).machine == here) continue;
     for (int number = 1; number < generation_.streams() && channel->link; ++number) {
-      Fd socket = dial_to(channel->peer).open_stream(number);
+      Socket socket = dial_to(channel->peer).open_stream(number);
       if (!socket) break;
       channel->link->add_stream(true, number, std::move(socket));
     }

@@ -15,6 +15,7 @@
 #include "member/heartbeat.hpp"
 #include "python/arrays.hpp"
 #include "python/calls.hpp"
+#include "transport/tls.hpp"
 
 namespace gangline {
 namespace {
@@ -45,6 +46,7 @@ struct Endpoint {
   std::shared_ptr<Acceptor> acceptor;
   std::shared_ptr<Heartbeat> heartbeat;
   Seconds liveness;
+  bool encrypted;
 };
 
 // How far this member got in each queue, for its `Leave` message.
@@ -129,23 +131,34 @@ void bind_calls(nb::module_& module) {
 }
 
 void bind_endpoint(nb::module_& module) {
+  using Status = Heartbeat::Status;
+  nb::class_<Status>(module, "HeartbeatStatus")
+      .def_ro("connected", &Status::connected)
+      .def_ro("trace_pending", &Status::trace_pending)
+      .def_prop_ro("silence", [](const Status& status) { return status.silence.count(); })
+      .def_prop_ro("trouble", [](const Status& status) {
+        return nb::bytes(status.trouble.data(), status.trouble.size());
+      });
   nb::class_<Endpoint>(module, "Endpoint")
       .def("__init__",
-           [](Endpoint* self, const std::vector<int>& listeners, int heartbeat, int control,
+           [](Endpoint* self, const std::vector<int>& listeners, int control, std::string address,
+              int port, std::string request, nb::bytes certificate, std::string name,
               double liveness, double timeout) {
+             const bool encrypted = certificate.size() > 0;
+             if (encrypted) Tls::require();
              std::vector<Fd> fds;
              for (int fd : listeners) fds.push_back(duplicate(fd));
              keep_from_children(control);
-             new (self)
-                 Endpoint{make_unforkable<Acceptor>(std::move(fds), Seconds(timeout)),
-                          make_unforkable<Heartbeat>(duplicate(heartbeat), duplicate(control),
-                                                     Seconds(liveness), Seconds(timeout)),
-                          Seconds(liveness)};
+             Route route{address, port, request, {certificate.c_str(), certificate.size()}, name};
+             new (self) Endpoint{
+                 make_unforkable<Acceptor>(std::move(fds), Seconds(liveness), Seconds(timeout)),
+                 make_unforkable<Heartbeat>(std::move(route), Seconds(liveness)), Seconds(liveness),
+                 encrypted};
            })
       .def("begin",
            [](Endpoint& endpoint, uint64_t id, nb::bytes secret, int rank, double beat,
               double call_timeout, double trace) {
-             Identity identity{id, {}, rank};
+             Identity identity{id, {}, rank, endpoint.encrypted};
              if (secret.size() != sizeof(Secret)) throw nb::value_error("a secret has 16 bytes");
              std::memcpy(identity.secret.data(), secret.data(), sizeof(Secret));
              auto generation = make_unforkable<Generation>(identity, endpoint.liveness,
@@ -160,10 +173,8 @@ void bind_endpoint(nb::module_& module) {
              endpoint.heartbeat->follow(nullptr, endpoint.liveness / 4);
            })
       .def("flush_trace", [](Endpoint& endpoint) { endpoint.heartbeat->flush_trace(); })
-      .def_prop_ro("trace_pending",
-                   [](Endpoint& endpoint) { return endpoint.heartbeat->is_trace_pending(); })
-      .def_prop_ro("unanswered",
-                   [](Endpoint& endpoint) { return endpoint.heartbeat->unanswered(); })
+      .def("give_up", [](Endpoint& endpoint) { endpoint.heartbeat->give_up(); })
+      .def_prop_ro("heartbeat", [](Endpoint& endpoint) { return endpoint.heartbeat->status(); })
       .def("close",
            [](Endpoint& endpoint) { endpoint.acceptor = nullptr, endpoint.heartbeat = nullptr; });
 }

@@ -17,7 +17,7 @@ struct Delivery {
   int from;
   std::unique_ptr<Link> link;
   int stream;
-  Fd socket;  // of that stream
+  Socket socket;  // of that stream
 };
 
 // Takes the links that peers open. Both methods run on the acceptor's thread.
@@ -32,8 +32,8 @@ class LinkReceiver {
 
 class Acceptor {
  public:
-  // The listeners are non-blocking. A new connection must send its Hello within `timeout`.
-  Acceptor(std::vector<Fd> listeners, Seconds timeout);
+  // The listeners are non-blocking. A new connection must finish its handshake within `timeout`.
+  Acceptor(std::vector<Fd> listeners, Seconds liveness, Seconds timeout);
   ~Acceptor();
 
   // Lets in the members of one generation.
@@ -44,21 +44,25 @@ class Acceptor {
 
  private:
   struct Dialler {
-    Fd socket, segment;
+    Socket socket;
     uint64_t challenge;
-    Clock::time_point arrived;
+    bool exhausted;              // there was no descriptor to spare for it
+    bool shares_memory = false;  // it has sent a segment, even if the kernel has dropped that
+    Fd segment{};
     Hello hello{};
     size_t heard = 0;        // bytes of the Hello
-    bool exhausted = false;  // there was no descriptor to spare for it
+    short awaited = POLLIN;  // POLLRDHUP while it waits for the next generation
+    Seconds age{};           // less any stop of this process
   };
 
   void run();
   void accept_from(const Fd& listener);
   static bool read_hello(Dialler&);
-  bool answer(Dialler&);
+  bool advance(Dialler&);
+  void answer(Dialler&);
 
   const std::vector<Fd> listeners_;
-  const Seconds timeout_;
+  const Seconds liveness_, timeout_;
   std::list<Dialler> diallers_;
   Fd spare_;  // given up at the descriptor limit, so that a peer can still be told of that limit
   WakeupFd wakeup_;

@@ -24,7 +24,7 @@ struct Dial {
   const Peer& peer;
   size_t pipe_capacity;  // 0 for TCP alone
   Waiter& waiter;
-  Seconds timeout;                   // for the peer's challenge
+  Seconds liveness;                  // the longest wait for the peer's challenge
   std::function<void()> challenged;  // from then on, the coordinator can see what is awaited
 
   struct Outcome {
@@ -36,7 +36,7 @@ struct Dial {
   Outcome open() const;
 
   // Opens one more TCP connection for a link that exists. It is empty if that was not possible.
-  Fd open_stream(int number) const;
+  Socket open_stream(int number) const;
 };
 
 }  // namespace gangline

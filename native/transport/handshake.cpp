@@ -56,6 +56,11 @@ bool Hello::is_for(const Identity& self, uint64_t challenge) const {
          proof == proof_of(*this, self.secret, challenge);
 }
 
+std::string Hello::tls_key(const Secret& secret) const {
+  return std::string(reinterpret_cast<const char*>(&secret), sizeof secret)
+      .append(reinterpret_cast<const char*>(this), sizeof *this);
+}
+
 uint64_t Hello::answer(const Secret& secret, Answer answer) const {
   return keyed_hash(secret, std::array{proof, nonce, uint64_t(answer)});
 }

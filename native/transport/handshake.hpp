@@ -2,6 +2,7 @@
 //
 //   acceptor -> dialler   a random challenge
 //   dialler -> acceptor   Hello; on a Unix socket, a shared segment comes with it
+//   both                  a TLS handshake, if the generation is encrypted and there is no segment
 //   acceptor -> dialler   its Answer, hashed with the secret as its own proof
 #pragma once
 
@@ -18,6 +19,7 @@ struct Identity {
   uint64_t generation;
   Secret secret;
   int rank;
+  bool encrypted = false;  // its TCP links speak TLS
 };
 
 enum class Answer : uint8_t {
@@ -39,6 +41,10 @@ struct Hello {
   static Hello make(const Identity& self, uint64_t queue, int to, int stream, uint64_t challenge);
   bool is_for(const Identity& self, uint64_t challenge) const;
   uint64_t answer(const Secret&, Answer) const;
+
+  // The key for TLS differs for each Hello. So nobody on the way can swap two connections, and have
+  // one member's bytes pass for another's.
+  std::string tls_key(const Secret&) const;
 };
 static_assert(sizeof(Hello) == 56);
 

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "base/basics.hpp"
-#include "base/fd.hpp"
+#include "transport/socket.hpp"
 
 namespace gangline {
 
@@ -65,7 +65,7 @@ class Link {
   virtual void after_sleep(PollEntries) {}
 
   // Gives a TCP link one more connection for one direction. They are numbered from 1.
-  virtual void add_stream(bool /*outgoing*/, int /*number*/, Fd) {}
+  virtual void add_stream(bool /*outgoing*/, int /*number*/, Socket) {}
 
   virtual Carried carried() const { return {}; }
 
@@ -75,7 +75,10 @@ class Link {
 
 inline constexpr int kMostStreams = 64;
 
-std::unique_ptr<Link> tcp_link(Fd socket);
+// Sets up a new TCP connection between members, which should outlast an outage of `liveness`.
+void configure_tcp(const Fd&, Seconds liveness);
+
+std::unique_ptr<Link> tcp_link(Socket);
 
 // Makes the shared memory for a link: two pipes, each of `capacity` bytes (a multiple of 64 KiB).
 // All of it is allocated at once, so that touching it can never raise SIGBUS. The file has no name,

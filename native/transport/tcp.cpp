@@ -9,9 +9,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <system_error>
 
 #include "transport/link.hpp"
 
@@ -26,12 +24,6 @@ constexpr size_t kReadAhead = 17 * KiB;
 
 constexpr size_t kStripe = 256 * KiB;
 
-size_t moved(ssize_t result) {
-  if (result >= 0) return result;
-  if (errno == EAGAIN || errno == EINTR) return 0;
-  throw std::system_error(errno, std::generic_category());
-}
-
 bool is_local(const Fd& socket) {
   sockaddr_in6 here{}, there{};  // an IPv4 address has its port in the same place
   socklen_t size = sizeof here;
@@ -39,11 +31,6 @@ bool is_local(const Fd& socket) {
   getpeername(socket.get(), reinterpret_cast<sockaddr*>(&there), &size);
   here.sin6_port = there.sin6_port;
   return std::memcmp(&here, &there, sizeof here) == 0;
-}
-
-void turn_on(int socket, int option) {
-  const int on = 1;
-  setsockopt(socket, IPPROTO_TCP, option, &on, sizeof on);
 }
 
 // One direction of a link.
@@ -54,15 +41,15 @@ struct Direction {
       size_t left = direction.left;
       for (Bytes part : {head, body}) {
         const size_t size = std::min(part.size(), left);
-        if (size) parts[header.msg_iovlen++] = {const_cast<std::byte*>(part.data()), size};
+        if (size) slots[count++] = part_of(part.first(size));
         left -= size;
       }
-      if (head.size() + body.size() > direction.left)
-        parts[header.msg_iovlen++] = {&direction.next, 1};
-      header.msg_iov = parts;
+      if (head.size() + body.size() > direction.left) slots[count++] = {&direction.next, 1};
     }
-    iovec parts[3];
-    msghdr header{};
+    IoVectors parts() const { return {slots, count}; }
+
+    iovec slots[3];
+    size_t count = 0;
   };
 
   // Takes what a system call moved, and returns how much of that was the caller's.
@@ -72,22 +59,22 @@ struct Direction {
     return std::exchange(left, kStripe);
   }
 
-  std::vector<Fd> streams;  // stream n is at index n - 1; stream 0 is the link's first connection
+  // Stream n is at index n - 1. Stream 0 is the link's first connection.
+  std::vector<Socket> streams;
   uint8_t current = 0, next = 0;
   size_t left = kStripe;  // of the current stripe
 };
 
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
-    turn_on(socket_.get(), TCP_NODELAY);
-    if (!is_local(socket_)) return;
+  explicit TcpLink(Socket socket) : socket_(std::move(socket)) {
+    if (!is_local(socket_.fd())) return;
     // Within a machine there is no congestion and no delay. Pacing packets only costs, and buffers
     // that grow as they please soon outgrow the cache.
-    setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    setsockopt(socket_.fd().get(), IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
     const int size = 512 * KiB;
     for (int buffer : {SO_SNDBUF, SO_RCVBUF}) {
-      setsockopt(socket_.get(), SOL_SOCKET, buffer, &size, sizeof size);
+      setsockopt(socket_.fd().get(), SOL_SOCKET, buffer, &size, sizeof size);
     }
   }
 
@@ -96,10 +83,11 @@ class TcpLink final : public Link {
   size_t send(Bytes head, Bytes body, Hints hints) override {
     const bool outlasts_next = head.size() + body.size() + hints.later > out_.left + kStripe;
     wants_streams |= outlasts_next;
-    out_.next = outlasts_next ? (out_.current + 1) % (out_.streams.size() + 1) : 0;
-    const Direction::Message message(out_, head, body);
-    return out_.advance(
-        moved(sendmsg(socket_of(out_), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL)));
+    Socket& socket = *socket_of(out_);
+    if (!socket.is_sending()) {  // or else it may have encrypted our last choice already
+      out_.next = outlasts_next ? (out_.current + 1) % (out_.streams.size() + 1) : 0;
+    }
+    return out_.advance(socket.send(Direction::Message(out_, head, body).parts()));
   }
 
   size_t receive(Buffer head, Buffer body) override {
@@ -128,46 +116,44 @@ class TcpLink final : public Link {
   }
 
   bool before_sleep(uint8_t wants, PollEntries entries) override {
-    if (wants & kBytes) entries[0] = {socket_of(in_), POLLIN, 0};
-    if (wants & kRoom) entries[1] = {socket_of(out_), POLLOUT, 0};
-    return true;
+    const Socket* incoming = wants & kBytes ? socket_of(in_) : nullptr;
+    if (incoming) entries[0] = {incoming->fd().get(), POLLIN, 0};
+    if (wants & kRoom) entries[1] = {socket_of(out_)->fd().get(), POLLOUT, 0};
+    return !(incoming && incoming->has_unread());
   }
 
-  void add_stream(bool outgoing, int number, Fd socket) override {
-    turn_on(socket.get(), TCP_NODELAY);
-    std::vector<Fd>& streams = (outgoing ? out_ : in_).streams;
+  void add_stream(bool outgoing, int number, Socket socket) override {
+    std::vector<Socket>& streams = (outgoing ? out_ : in_).streams;
     streams.resize(std::max<size_t>(streams.size(), number));
     streams[number - 1] = std::move(socket);
   }
 
   // The streams send at the same time, so the link has been as busy as the busiest of them.
   Carried carried() const override {
-    Carried all = carried_by(socket_);
-    for (const Fd& stream : out_.streams) {
-      const Carried one = carried_by(stream);
+    Carried all = carried_by(socket_.fd());
+    for (const Socket& stream : out_.streams) {
+      const Carried one = carried_by(stream.fd());
       all = {all.bytes + one.bytes, std::max(all.busy, one.busy)};
     }
     return all;
   }
 
  private:
-  // This is negative for a stream that the acceptor has yet to hand over.
-  int socket_of(const Direction& direction) const {
+  // This is null for a stream that the acceptor has yet to hand over.
+  Socket* socket_of(Direction& direction) {
     const size_t number = direction.current;
-    if (number == 0) return socket_.get();
-    return number <= direction.streams.size() ? direction.streams[number - 1].get() : -1;
+    if (number == 0) return &socket_;
+    const bool known = number <= direction.streams.size() && direction.streams[number - 1];
+    return known ? &direction.streams[number - 1] : nullptr;
   }
 
   size_t read(Buffer head, Buffer body) {
-    const int socket = socket_of(in_);
-    if (socket < 0) return 0;
-    Direction::Message message(in_, head, body);
-    const ssize_t result = recvmsg(socket, &message.header, MSG_DONTWAIT);
-    if (result == 0) throw std::system_error(ECONNRESET, std::generic_category());
-    const size_t size = moved(result);
+    Socket* socket = socket_of(in_);
+    if (!socket) return 0;
+    const size_t size = socket->receive(Direction::Message(in_, head, body).parts());
     // Nothing is sent back on a further stream, so the acknowledgement of a stripe's last packet
     // would be delayed. The sender would take that for a loss, and BBR would then slow it down.
-    if (size > in_.left && in_.current != 0) turn_on(socket, TCP_QUICKACK);
+    if (size > in_.left && in_.current != 0) set_tcp_option(socket->fd(), TCP_QUICKACK);
     return in_.advance(size);
   }
 
@@ -179,7 +165,7 @@ class TcpLink final : public Link {
     held_ = {window, held_.size() + read({}, {window + held_.size(), size - held_.size()})};
   }
 
-  Fd socket_;
+  Socket socket_;
   Direction out_, in_;
   const std::unique_ptr<std::byte[]> window_ =
       std::make_unique_for_overwrite<std::byte[]>(kPeekSize);
@@ -188,6 +174,17 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> tcp_link(Fd socket) { return std::make_unique<TcpLink>(std::move(socket)); }
+// TCP doubles its pause after each loss, so a link may stay quiet for as long again as an outage
+// has lasted. From Linux 6.15 on, the pause can be limited, to a second at least. The kernel gives
+// up after 15 tries, so the limit has to grow with `liveness`.
+void configure_tcp(const Fd& socket, Seconds liveness) {
+  constexpr int kLongestPause = 44;  // TCP_RTO_MAX_MS
+  set_tcp_option(socket, kLongestPause, 1000 * std::clamp(liveness.count() / 10, 1.0, 120.0));
+  set_tcp_option(socket, TCP_NODELAY);
+}
+
+std::unique_ptr<Link> tcp_link(Socket socket) {
+  return std::make_unique<TcpLink>(std::move(socket));
+}
 
 }  // namespace gangline

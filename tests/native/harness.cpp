@@ -1,5 +1,6 @@
 #include "harness.hpp"
 
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -19,11 +20,7 @@ Fd listen_on(const void* address, socklen_t size) {
 
 std::vector<Fd> listen_for(Peer& peer) {
   std::vector<Fd> listeners;
-  sockaddr_in tcp = loopback(0);
-  socklen_t size = sizeof tcp;
-  listeners.push_back(listen_on(&tcp, size));
-  getsockname(listeners[0].get(), (sockaddr*)&tcp, &size);
-  peer.port = ntohs(tcp.sin_port);
+  listeners.push_back(listen_on_loopback(peer.port));
   sockaddr_un local{AF_UNIX, {}};
   const size_t length = peer.socket.copy(local.sun_path + 1, peer.socket.size());
   listeners.push_back(listen_on(&local, offsetof(sockaddr_un, sun_path) + 1 + length));
@@ -32,20 +29,37 @@ std::vector<Fd> listen_for(Peer& peer) {
 
 }  // namespace
 
+Fd listen_on_loopback(int& port) {
+  sockaddr_in address = loopback(0);
+  socklen_t size = sizeof address;
+  Fd listener = listen_on(&address, size);
+  getsockname(listener.get(), (sockaddr*)&address, &size);
+  port = ntohs(address.sin_port);
+  return listener;
+}
+
+Fd accept_one(const Fd& listener) {
+  pollfd entry{listener.get(), POLLIN, 0};
+  poll(&entry, 1, 30'000);
+  Fd socket(checked(accept(listener.get(), nullptr, nullptr), "accept"));
+  set_tcp_option(socket, TCP_NODELAY);
+  return socket;
+}
+
 void fail_test(const char* file, int line, const char* condition) {
   throw std::logic_error(file + (":" + std::to_string(line)) + ": expected " + condition);
 }
 
-Gang::Gang(const std::string& letters) : hosts(letters) {
+Gang::Gang(const std::string& letters, bool encrypted) : hosts(letters) {
   std::vector<int> ranks(hosts.size());
   std::iota(ranks.begin(), ranks.end(), 0);
   for (int rank : ranks) {
     Peer& peer = peers.emplace_back(
         Peer{"127.0.0.1", 0, std::to_string(random_word()), hosts[rank], hosts[rank]});
-    const Identity identity{kGeneration, kSecret, rank};
+    const Identity identity{kGeneration, kSecret, rank, encrypted};
     const Seconds trace(rank % 2 ? 0.001 : 0);  // so that the sanitizers see both ways
     auto generation = std::make_shared<Generation>(identity, Seconds(30), Seconds(60), trace);
-    acceptors_.push_back(std::make_unique<Acceptor>(listen_for(peer), Seconds(30)));
+    acceptors_.push_back(std::make_unique<Acceptor>(listen_for(peer), Seconds(30), Seconds(30)));
     acceptors_.back()->admit(identity, generation);
     worlds.push_back(std::make_unique<Communicator>(generation, kWorld, ranks));
     generations.push_back(generation);

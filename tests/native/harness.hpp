@@ -29,11 +29,14 @@ inline sockaddr_in loopback(int port) {
   return {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {}};
 }
 
+Fd listen_on_loopback(int& port);
+Fd accept_one(const Fd& listener);  // waits for it
+
 class Gang {
  public:
   // `hosts` has a letter for each rank. Ranks with the same letter share memory. Others use TCP,
   // as if between machines.
-  explicit Gang(const std::string& hosts);
+  explicit Gang(const std::string& hosts, bool encrypted = false);
   ~Gang() { close(); }
 
   // Runs `body` for every member at once, while this thread reads positions as a heartbeat would.

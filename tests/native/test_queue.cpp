@@ -10,15 +10,23 @@
 namespace gangline {
 namespace {
 
-// A real heartbeat thread, which reports on one generation every millisecond to nobody.
-std::unique_ptr<Heartbeat> follow(std::shared_ptr<Generation> generation) {
-  int ends[2];
-  checked(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "socketpair");
-  auto heartbeat =
-      std::make_unique<Heartbeat>(Fd(ends[0]), Fd(ends[1]), Seconds(0.004), Seconds(600));
-  heartbeat->follow(std::move(generation), Seconds(0.001));
-  return heartbeat;
-}
+// A real heartbeat thread, which reports on one generation every millisecond. Its server takes the
+// upgrade and then reads nothing, so the thread also dials again.
+struct Follower {
+  explicit Follower(std::shared_ptr<Generation> generation)
+      : listener(listen_on_loopback(port)),
+        heartbeat({"127.0.0.1", port, "GET", "", ""}, Seconds(0.004)),
+        server(accept_one(listener)) {
+    const std::string_view answer = "HTTP/1.1 101 OK\r\n\r\n";
+    ::send(server.get(), answer.data(), answer.size(), MSG_NOSIGNAL);
+    heartbeat.follow(std::move(generation), Seconds(0.001));
+  }
+
+  int port;
+  Fd listener;
+  Heartbeat heartbeat;
+  Fd server;
+};
 
 // Makes random calls that all members agree on. Each member chooses for itself which of them block.
 // A call is freed as soon as it is over, so ASan sees it if the engine touches one later.
@@ -84,7 +92,7 @@ TEST(each_call_sees_the_result_of_the_one_before) {
 
 TEST(subgroups_close_while_the_heartbeat_reads_them_and_leave_nothing_behind) {
   Gang gang("aab");
-  const auto heartbeat = follow(gang.generations[0]);
+  const Follower follower(gang.generations[0]);
   const size_t descriptors = count_entries("/proc/self/fd");
   constexpr unsigned kRounds = 60;
   gang.each([](Communicator& world) {
@@ -146,7 +154,7 @@ TEST(closing_the_generation_at_any_moment_ends_every_call) {
   const std::string placements[] = {"aa", "ab", "aaa", "abc", "aab"};
   for (unsigned round = 0; round < 100; ++round) {
     Gang gang(placements[round % std::size(placements)]);
-    const auto heartbeat = follow(gang.generations[0]);
+    const Follower follower(gang.generations[0]);
     const std::jthread closer([&] {
       std::this_thread::sleep_for(std::chrono::microseconds(8 * round * round));
       gang.close();

@@ -27,9 +27,10 @@ from functools import partial
 from typing import IO, Any, TypeVar
 
 from gangline._control import locate, network
+from gangline._control.address import folder_of, split_address
 from gangline._control.connection import Connection, WrongServer, connect, coordinator_timeout
 from gangline._control.errors import JoinError
-from gangline._control.settings import Settings, folder_of, split_address
+from gangline._control.settings import Settings
 from gangline._control.spawn import open_listener, start_coordinator
 from gangline_coord.protocol.access import is_loopback, this_machine
 from gangline_coord.protocol.folder import BEAT, LAUNCHER, VERSION, Folder, Head, Record
@@ -111,6 +112,11 @@ class FolderConnector:
             while True:
                 try:
                     address = await call_in_thread(locate.reach, record)
+                    if self._settings.tls and not record.tls:
+                        raise JoinError(
+                            f"this member asks for TLS, but the coordinator of {self._folder.path} "
+                            "was started by one that did not. Give every member the same `tls`"
+                        )
                     connection = connect(self._settings, address, record.token)
                     return await stack.enter_async_context(connection)
                 except (OSError, WrongServer) as error:
@@ -207,6 +213,7 @@ def _start(settings: Settings, folder: Folder, head: Head | None, embargo: float
             rolls=old.rolls if old else {},
             lease=2 * settings.liveness if hosts else 0.0,
             embargo=embargo,
+            tls=settings.tls or bool(old and old.tls),  # one member that asks is enough
         )
         claimed = folder.claim(head, record, beat=0)
         if claimed is None:
@@ -223,8 +230,9 @@ def _start(settings: Settings, folder: Folder, head: Head | None, embargo: float
             start_new_session=True,
         )
         arguments = ("--folder", folder.path, "--head", claimed.name)
-        traced = ("--trace", settings.trace) if settings.trace else ()
-        process = start_coordinator(start, listener, record.token, *arguments, *traced)
+        process = start_coordinator(
+            start, listener, record.token, *arguments, trace=settings.trace, tls=record.tls
+        )
     if process.stdout:
         _awaited.append((os.getpid(), process.stdout))
     assert process.stderr is not None

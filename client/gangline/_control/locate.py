@@ -9,8 +9,8 @@ import time
 from contextlib import ExitStack
 
 from gangline._control import network
-from gangline._control.settings import folder_of
-from gangline_coord.protocol.access import format_address, this_machine
+from gangline._control.address import Server, folder_of
+from gangline_coord.protocol.access import this_machine
 from gangline_coord.protocol.folder import PREFIX, Folder, Record
 from gangline_coord.protocol.threads import in_daemon_thread
 
@@ -20,7 +20,7 @@ _AFTER_REFUSAL = 0.2  # seconds that the other addresses have left once one has 
 
 
 def locate(address: str, token: str | None, timeout: float) -> tuple[str, str | None] | None:
-    """Returns HOST:PORT and the token for any address, or None if a folder names no coordinator.
+    """Returns the server's address and its token, or None if a folder names no coordinator.
 
     It starts none. Raises `OSError` if the folder or its coordinator cannot be reached.
     """
@@ -83,7 +83,7 @@ def reach(record: Record) -> str:
                 selector.unregister(dialler)
                 code = dialler.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                 if code == 0:
-                    return format_address(host, record.port)
+                    return str(Server.of_job(host, record.port, tls=record.tls))
                 if failure.errno != errno.ECONNREFUSED:
                     failure = OSError(code, os.strerror(code))
                 if code == errno.ECONNREFUSED:

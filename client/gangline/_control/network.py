@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from gangline._control import cores
+from gangline._control.address import split_address
 from gangline._control.errors import JoinError
-from gangline._control.settings import Settings, port_range, split_address
+from gangline._control.settings import Settings, port_range
 from gangline_coord.protocol.access import is_loopback, this_machine
 from gangline_coord.protocol.messages import Contact
 

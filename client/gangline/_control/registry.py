@@ -19,7 +19,7 @@ _NAME = "gangline-job"
 
 
 class Entry(msgspec.Struct, frozen=True):
-    address: str  # HOST:PORT
+    address: str  # never a folder
     token: str | None
     group: str | None  # None if all groups there are this process's
     machine: str  # the address means nothing in another network namespace

@@ -15,12 +15,13 @@ from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gangline._control.address import folder_of
 from gangline._control.connection import Connection, connect, coordinator_timeout
 from gangline._control.errors import GroupFinished, JoinError
 from gangline._control.folder import FolderConnector
 from gangline._control.membership import Membership
 from gangline._control.session_base import Session
-from gangline._control.settings import Settings, folder_of
+from gangline._control.settings import Settings
 from gangline._control.snapshot import take_snapshot
 from gangline._control.trace_file import TraceFile
 from gangline._control.usage import report_usage
@@ -121,7 +122,9 @@ class Remote(Session):
         connection.endpoint.flush_trace()
         deadline = time.monotonic() + _FLUSH_TIMEOUT
         while (
-            self._connection and connection.endpoint.trace_pending and time.monotonic() < deadline
+            self._connection
+            and connection.endpoint.heartbeat.trace_pending
+            and time.monotonic() < deadline
         ):
             await asyncio.sleep(0.002)
 
@@ -141,14 +144,14 @@ class Remote(Session):
                 self._connection_task = self._loop.create_task(self._stay_connected())
         elif request.sent_on is not connection:
             connection.endpoint.forget()
-            self._outbox.put_nowait(self._join_message(request, connection.contact))
+            self._outbox.put_nowait(self._join_message(request, connection))
             request.sent_on = connection
 
-    def _join_message(self, request: _PendingJoin, contact: messages.Contact) -> messages.Join:
+    def _join_message(self, request: _PendingJoin, connection: Connection) -> messages.Join:
         settings, previous = self.settings, self._previous
         return messages.Join(
             group=settings.group,
-            task=self._task(contact),
+            task=self._task(connection.contact),
             timeout=max(0.0, request.remaining),
             job=settings.job,
             size=settings.size,
@@ -163,6 +166,7 @@ class Remote(Session):
             stood_by=request.stood_by,
             data_version=messages.DATA_VERSION,
             trace=settings.trace is not None,
+            tls=connection.tls,
         )
 
     @property
@@ -233,6 +237,8 @@ class Remote(Session):
         self._advance_join()
         helpers = [
             asyncio.create_task(self._write(connection)),
+            asyncio.create_task(connection.probe(self.settings)),
+            asyncio.create_task(connection.watch(self.settings)),
             asyncio.create_task(report_usage(self.settings.devices, self._outbox.put_nowait)),
         ]
         try:
@@ -241,6 +247,9 @@ class Remote(Session):
                     self._handle(connection, await connection.receive())
         finally:
             self._connection = None
+            # After a Leave, this could overtake it. Otherwise the coordinator may not know yet.
+            if connection.probing and not self._leaving.is_set():
+                connection.endpoint.give_up()
             if self.membership:
                 self.membership.cut_off("coordinator", self._describe_loss(connection))
             for task in helpers:
@@ -250,7 +259,7 @@ class Remote(Session):
             self._joining.remaining = self.settings.join_timeout
 
     def _describe_loss(self, connection: Connection) -> str:
-        if connection.endpoint.unanswered:
+        if connection.unanswered:
             how = f"has not answered for {coordinator_timeout(self.settings):g} s"
         else:
             how = "has closed the connection"

@@ -1,20 +1,32 @@
-"""Makes one plain HTTP request to a coordinator."""
+"""Makes one HTTP request to a coordinator."""
 
+from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 
+from gangline._control.address import Server
 from gangline._control.locate import locate
-from gangline._control.settings import split_address
 
 T = TypeVar("T")
 
 _LONGEST_REFUSAL = 500  # bytes of the coordinator's explanation that are kept
+_NO_UPSTREAM = (502, 503, 504)  # a proxy's answers while its coordinator is down
 
 
 class Refused(OSError):
     """The coordinator refused the request, usually for its token. The message is its own."""
+
+    def describe(self, address: str) -> str:
+        return f"the coordinator at {address} refuses us: {self}"
+
+
+class Untrusted(Refused):
+    """TLS has failed for a reason that another try would not mend."""
+
+    def describe(self, address: str) -> str:
+        return str(self)
 
 
 class NotACoordinator(OSError):
@@ -41,6 +53,8 @@ def request(
     """
     import http.client  # slow to import, and most processes never make a request
 
+    from gangline._control import tls
+
     if (located := locate(address, token, timeout)) is None:
         return None
     address, token = located
@@ -48,8 +62,14 @@ def request(
         path += f"?{urlencode(given)}"
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+    server = Server.parse(address)
     try:
-        connection = http.client.HTTPConnection(*split_address(address, "address"), timeout=timeout)
+        context = tls.context_for(server, token)
+    except ValueError as error:
+        raise Untrusted(str(error)) from None
+    kind = partial(http.client.HTTPSConnection, context=context) if context else None
+    try:
+        connection = (kind or http.client.HTTPConnection)(server.host, server.port, timeout=timeout)
     except http.client.InvalidURL as error:
         raise ValueError(str(error)) from None
     try:
@@ -59,10 +79,16 @@ def request(
             raise Refused(response.read(_LONGEST_REFUSAL).decode(errors="replace"))
         if response.status == http.client.NO_CONTENT:
             return None
+        if response.status in _NO_UPSTREAM:
+            raise ConnectionRefusedError(f"a proxy answers with HTTP status {response.status}")
         return msgspec.json.decode(response.read(), type=answer)
-    except ConnectionError:
-        raise  # a peer that hangs up is an HTTPException too, but has not answered at all
-    except (http.client.HTTPException, msgspec.DecodeError) as error:
+    except (Refused, ConnectionRefusedError, TimeoutError):
+        raise
+    except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+        if why := tls.explain(server, error):
+            raise Untrusted(why) from None
+        if isinstance(error, OSError):
+            raise  # a peer that hangs up is an HTTPException too, but has not answered at all
         raise NotACoordinator from error
     finally:
         connection.close()

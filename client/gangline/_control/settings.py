@@ -11,18 +11,17 @@ import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypedDict
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from gangline._control.address import check_address, folder_of, split_address, with_tls
 from gangline._control.errors import JoinError
 from gangline._control.launchers import Launch, detect
 from gangline_coord.protocol import limits
 from gangline_coord.protocol.access import check_token
 from gangline_coord.protocol.folder import SCHEME
-from gangline_coord.protocol.messages import DEFAULT_PORT
 from gangline_coord.protocol.trace import TRACE_START
 
 
@@ -50,8 +49,11 @@ class Options(TypedDict, total=False):
     ports: int | str | range | None
     generation: int | None
     trace: str | os.PathLike[str] | None
+    tls: bool | None
+    tls_ca: str | os.PathLike[str] | None
 
 
+TLS_VARIABLE, CA_VARIABLE = "GANGLINE_TLS", "GANGLINE_TLS_CA"
 MOST_STREAMS = 64  # as in the engine, whose import would make every launcher load numpy
 
 _Name = Annotated[str, Meta(min_length=1, max_length=limits.MAX_NAME)]
@@ -84,6 +86,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ports: Any = None
     generation: Annotated[int, Meta(ge=0, lt=2**62)] = 0
     trace: str | None = None
+    tls: bool = False  # `tls_ca` is kept in the address
 
     # These are worked out, and cannot be given.
     may_start: bool = True  # whether this member may start the first coordinator of a folder
@@ -93,7 +96,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"Settings(address={self.address!r}, group={self.group!r}, ...)"  # not the token
 
 
-_NAMES = ("address", *Options.__annotations__)
+# The last two are read apart, since they are set for a whole shell and make no group of their own.
+_NAMES = ("address", *(name for name in Options.__annotations__ if name not in ("tls", "tls_ca")))
 
 _WHAT_TO_SET = (
     "set GANGLINE_ADDRESS to file://DIR, for a folder that all members can reach, "
@@ -103,9 +107,30 @@ _WHAT_TO_SET = (
 
 def resolve(address: str | None, options: Options, env: Mapping[str, str] = os.environ) -> Settings:
     """Raises TypeError or ValueError for a bad setting, and JoinError for a missing address."""
-    if unknown := options.keys() - set(_NAMES):
+    if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"join() has no setting named {', '.join(sorted(unknown))}")
     given: dict[str, Any] = {"address": address, **options}
+    tls, ca = wants_tls(given.pop("tls", None), env), given.pop("tls_ca", None)
+    if not isinstance(ca, str | os.PathLike | None):
+        raise TypeError(f"tls_ca must be the path of a file, not {ca!r}")
+    settings = _find(given, env)
+    if settings.address is None:
+        return settings
+    return replace(settings, address=with_tls(settings.address, tls, ca), tls=tls)
+
+
+def wants_tls(given: object = None, env: Mapping[str, str] = os.environ) -> bool:
+    """Reads the switch `tls`, which defaults to its variable. Raises ValueError for a bad one."""
+    value = (env.get(TLS_VARIABLE, "").strip() or False) if given is None else given
+    try:
+        return msgspec.convert(value, bool, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError(
+            f"tls and {TLS_VARIABLE} must be true, false, 1 or 0, not {value!r}"
+        ) from None
+
+
+def _find(given: dict[str, Any], env: Mapping[str, str]) -> Settings:
     values = {name: value for name, value in given.items() if value is not None}
     for name in _NAMES:
         if name not in values and (text := env.get(f"GANGLINE_{name.upper()}", "").strip()):
@@ -211,24 +236,17 @@ def _check(settings: Settings) -> None:
         raise ValueError(
             f"rank is {settings.rank}, but a group of {size} has ranks 0 to {size - 1}"
         )
+    for name in ("group", "job", "role", "host", "advertise", "devices"):  # these are sent
+        try:
+            msgspec.msgpack.encode(value := getattr(settings, name))
+        except UnicodeEncodeError:
+            raise ValueError(f"{name} must be valid Unicode, not {value!r}") from None
     check_token(settings.token)
     if settings.address is not None:
         check_address(settings.address, "address")
     if settings.advertise is not None:
         split_address(settings.advertise, "advertise")
     port_range(settings.ports)
-
-
-def check_address(text: str, setting: str) -> None:
-    """Raises ValueError unless `text` is a coordinator's HOST:PORT, or a folder's file://DIR."""
-    if text == SCHEME or "\0" in text:
-        raise ValueError(f"{setting} must name a folder after {SCHEME}, such as {SCHEME}runs/a")
-    if folder_of(text) is None:
-        try:
-            split_address(text, setting)
-        except ValueError:
-            forms = f"HOST, HOST:PORT, [IPV6]:PORT or {SCHEME}DIR"
-            raise ValueError(f"{setting} must be {forms}, not {text!r}") from None
 
 
 def check_trace(given: str | os.PathLike[str]) -> str:
@@ -242,24 +260,6 @@ def check_trace(given: str | os.PathLike[str]) -> str:
     if not (os.path.isdir(folder := os.path.dirname(path)) and os.access(folder, os.W_OK)):
         raise ValueError(f"the trace cannot go in {folder}, which is no folder that can be written")
     return path
-
-
-def folder_of(address: str) -> str | None:
-    """Returns the absolute path that file://DIR names, or None for any other address."""
-    if not address.startswith(SCHEME):
-        return None
-    return os.path.abspath(os.path.expanduser(address.removeprefix(SCHEME)))
-
-
-def split_address(text: str, setting: str, port: int = DEFAULT_PORT) -> tuple[str, int]:
-    """Parses HOST, HOST:PORT or [IPV6]:PORT."""
-    try:
-        parts = urlsplit(f"//{text}")
-        if parts.hostname and parts.netloc == text and "@" not in text:
-            return parts.hostname, port if parts.port is None else parts.port
-    except ValueError:
-        pass
-    raise ValueError(f"{setting} must be HOST, HOST:PORT or [IPV6]:PORT, not {text!r}")
 
 
 def port_range(ports: object) -> range:

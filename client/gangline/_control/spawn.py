@@ -20,11 +20,17 @@ def open_listener(host: str, port: int = 0) -> socket.socket:
 
 
 def start_coordinator(
-    start: Callable[..., T], listener: socket.socket, token: str, *arguments: str
+    start: Callable[..., T],
+    listener: socket.socket,
+    token: str,
+    *arguments: str,
+    trace: str | None,
+    tls: bool,
 ) -> T:
     """Hands `listener` to a new process, made by `start(command, env=..., pass_fds=...)`."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("GANGLINE_")}
     env |= {"GANGLINE_TOKEN": token, "GANGLINE_SERVE_LOG_LEVEL": "error"}
     command = [sys.executable, "-P", "-m", "gangline_coord", "--listener", str(listener.fileno())]
+    command += [*(("--trace", trace) if trace else ()), *(("--pinned",) if tls else ())]
     with listener:  # our copy must go, so that the port closes when the coordinator dies
         return start([*command, *arguments], env=env, pass_fds=[listener.fileno()])

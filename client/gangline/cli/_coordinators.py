@@ -26,12 +26,16 @@ AddressOption = Annotated[
     str | None,
     typer.Option(
         envvar="GANGLINE_ADDRESS",
-        help="The coordinator: HOST:PORT or file://DIR. By default, those of your jobs on this "
-        f"machine, and {_DEFAULT_ADDRESS}.",
+        help="The coordinator: HOST:PORT, https://HOST:PORT or file://DIR. By default, those of "
+        f"your jobs on this machine, and {_DEFAULT_ADDRESS}.",
     ),
 ]
 TokenFileOption = Annotated[
     Path | None, typer.Option(help="Read the token here, and not from GANGLINE_TOKEN.")
+]
+
+CaOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The authority for an https:// address.")
 ]
 
 
@@ -63,6 +67,7 @@ class Answers(Generic[_Answer]):
 def ask(
     address: str | None,
     token_file: Path | None,
+    tls_ca: Path | None,
     path: str,
     kind: type[_Answer],
     **query: str | int | None,
@@ -75,7 +80,7 @@ def ask(
         answer = request(target.address, target.token, path, kind, timeout=timeout, **query)
         return answer or kind([])
 
-    targets = list(_targets(address, token_file))
+    targets = list(_targets(address, token_file, tls_ca))
     with ThreadPoolExecutor(len(targets)) as threads:
         futures = [threads.submit(fetch, target) for target in targets]
     result: Answers[_Answer] = Answers()
@@ -102,11 +107,13 @@ def ask(
     return result
 
 
-def _targets(address: str | None, token_file: Path | None) -> Iterator[Target]:
+def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) -> Iterator[Target]:
+    from gangline._control.address import with_tls
     from gangline._control.registry import find_entries
 
     try:
         token = read_token(token_file)
+        named = with_tls(address or _DEFAULT_ADDRESS, False, tls_ca) if tls_ca else address
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     found: dict[str, Target] = {}
@@ -114,7 +121,7 @@ def _targets(address: str | None, token_file: Path | None) -> Iterator[Target]:
     for entry in sorted(find_entries(), key=lambda entry: entry.group is not None):
         target = Target(entry.address, entry.token, set(), entry.pid)
         found.setdefault(entry.address, target).groups.add(entry.group)
-    named = address or _DEFAULT_ADDRESS
+    named = named or _DEFAULT_ADDRESS
     known = found.pop(named, None)
     if not address:
         yield from found.values()
@@ -127,7 +134,7 @@ def _explain(target: Target, error: Exception) -> str:
     from gangline._control.routes import NotACoordinator, Refused
 
     if isinstance(error, Refused):
-        return f"the coordinator at {target.address} refuses: {error}"
+        return error.describe(target.address)
     if isinstance(error, NotACoordinator):
         return f"what answers at {target.address} is not a coordinator of this version"
     if target.pid:

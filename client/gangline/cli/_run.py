@@ -98,6 +98,13 @@ def run(
         str | None,
         _option(_MACHINES, "A coordinator to use; its token is in GANGLINE_TOKEN."),
     ] = None,
+    tls: Annotated[
+        bool, _option(_MACHINES, "Encrypt a job that starts its own coordinator.", "--tls")
+    ] = False,
+    tls_ca: Annotated[
+        Path | None,
+        _option(_MACHINES, "The authority for an https:// address.", metavar="FILE"),
+    ] = None,
     group: Annotated[str | None, _option(_MACHINES, "The group's name.")] = None,
     size: Annotated[int | None, _option(_MACHINES, "Tasks on all machines.", min=1)] = None,
     preemptible: Annotated[
@@ -172,7 +179,8 @@ def run(
 
 
 def _read_flags(flags: Mapping[str, Any]) -> Translation:
-    from gangline._control.settings import check_address
+    from gangline._control.address import check_address, with_tls
+    from gangline._control.settings import TLS_VARIABLE, wants_tls
     from gangline.launch._job.model import LaunchError
 
     for name, value in _given(flags).items():
@@ -184,8 +192,14 @@ def _read_flags(flags: Mapping[str, Any]) -> Translation:
     if not (flags["job"] or flags["command"]):
         raise LaunchError("nothing to run; try `gangline run -n 4 script.py`, or --job FILE")
     try:
+        if flags["tls"]:
+            os.environ[TLS_VARIABLE] = "1"  # for the tasks too, and whatever they start
+        tls = wants_tls()
         if flags["address"] is not None:
             check_address(flags["address"], "--address")
+            flags = {**flags, "address": with_tls(flags["address"], tls, flags["tls_ca"])}
+        elif flags["tls_ca"]:
+            raise ValueError("--tls-ca is for an https:// --address; for other jobs, give --tls")
         translation = translate(flags)
     except ValueError as error:
         raise LaunchError(str(error)) from None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from gangline.cli._coordinators import AddressOption, TokenFileOption, ask
+from gangline.cli._coordinators import AddressOption, CaOption, TokenFileOption, ask
 from gangline_coord.protocol.stacks import STACKS_PATH, Stacks, as_lines
 from gangline_coord.protocol.text import printable
 
@@ -14,9 +14,10 @@ def stacks(
     group: Annotated[str | None, typer.Option(help="Ask this group alone.")] = None,
     address: AddressOption = None,
     token_file: TokenFileOption = None,
+    tls_ca: CaOption = None,
 ) -> None:
     """Show each member's Python stacks. Equal ones are merged, and the rarest comes first."""
-    result = ask(address, token_file, STACKS_PATH, Stacks, group=group, rank=rank)
+    result = ask(address, token_file, tls_ca, STACKS_PATH, Stacks, group=group, rank=rank)
     shown = False
     for target, answer in result.answers:
         for each in (each for each in answer.groups if each.stacks):

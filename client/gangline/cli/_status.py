@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import typer
 
-from gangline.cli._coordinators import AddressOption, Answers, TokenFileOption, ask
+from gangline.cli._coordinators import AddressOption, Answers, CaOption, TokenFileOption, ask
 from gangline_coord.protocol.status import STATUS_PATH, GroupStatus, MemberStatus, Status
 from gangline_coord.protocol.text import printable
 
@@ -41,6 +41,7 @@ def status(
     json: Annotated[bool, typer.Option("--json", help="Print JSON, one line per answer.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
     token_file: TokenFileOption = None,
+    tls_ca: CaOption = None,
     page: Annotated[
         bool, typer.Option("--page", help="Print a link to the status page, with its token.")
     ] = False,
@@ -52,7 +53,7 @@ def status(
     if not console.is_terminal:
         console.width = 200
     while True:
-        result = ask(address, token_file, STATUS_PATH, Status, group=group)
+        result = ask(address, token_file, tls_ca, STATUS_PATH, Status, group=group)
         if watch and not json:
             console.clear()
         if page:
@@ -85,6 +86,7 @@ def _print_json(result: Answers[Status]) -> None:
 
 def _print_links(result: Answers[Status], *, name_them: bool) -> None:
     """A browser never sends what follows the "#", so the token reaches no proxy and no log."""
+    from gangline._control.address import Server
     from gangline._control.locate import locate
 
     for target, _ in result.answers:
@@ -97,7 +99,8 @@ def _print_links(result: Answers[Status], *, name_them: bool) -> None:
         if located is None:
             raise typer.BadParameter(f"no job is running at {target.address}")
         address, token = located
-        typer.echo(f"http://{address}/" + (f"#token={quote(token, safe='')}" if token else ""))
+        secret = f"#token={quote(token, safe='')}" if token else ""
+        typer.echo(f"{Server.parse(address).url}/{secret}")
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -198,7 +198,8 @@ def _master_variables(given: Mapping[str, Any], several: bool) -> dict[str, str]
 
 def _find_coordinator(result: Translation) -> None:
     """Sets the coordinator's address, and who runs it, for a job on several machines."""
-    from gangline._control.settings import split_address
+    from gangline._control.address import Server, split_address
+    from gangline._control.settings import wants_tls
     from gangline_coord.protocol.access import read_token
 
     flags = result.flags
@@ -222,5 +223,9 @@ def _find_coordinator(result: Translation) -> None:
             "a job across machines needs a token; set GANGLINE_TOKEN to the same secret on all of "
             "them, such as the output of `openssl rand -hex 16`"
         )
-    flags["address"], result.hosted = format_address(host, port), True
+    if tls := wants_tls():
+        from gangline_coord.protocol.tls import check_pinning_token
+
+        check_pinning_token(read_token(None))
+    flags["address"], result.hosted = str(Server.of_job(host, port, tls=tls)), True
     result.hosted_here = None if result.node_rank is None else result.node_rank == 0

@@ -1,5 +1,6 @@
 """`gangline.spark.run` and `transform`. They check their arguments, and run the attempts."""
 
+import os
 import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from pyspark.sql.types import StructType
 
 from gangline.launch import check_arguments
 from gangline.launch._runners.attempts import retry
-from gangline.launch._runners.driver import Driver
+from gangline.launch._runners.driver import Access, Driver
 from gangline.spark._attempt import Job
 from gangline.spark._cluster import find_cluster
 from gangline.spark._shares import Data, arrow_schema
@@ -33,6 +34,8 @@ def run(
     on_output: Callable[[int, str], object] | None = None,
     address: str | None = None,
     token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
 ) -> list[_Result]:
     """Calls `fn(group, *args)` in a stage of `n` tasks, and returns the results in rank order.
 
@@ -46,9 +49,11 @@ def run(
 
     `on_output(rank, line)` is called in the driver for each line that a task prints or logs. With
     `address` and `token`, the job uses that `gangline serve` instead of a coordinator of its own.
+    `tls` encrypts a job that has no address, and `tls_ca` is the authority for an https:// one.
     """
     job = _make_job(fn, n, args, data, None, min_size, slot_timeout, partition_by, on_output)
-    return [pickle.loads(result) for _, result in sorted(_run(job, max_restarts, address, token))]
+    rows = _run(job, max_restarts, Access(address, token, tls, tls_ca))
+    return [pickle.loads(result) for _, result in sorted(rows)]
 
 
 def transform(
@@ -65,6 +70,8 @@ def transform(
     on_output: Callable[[int, str], object] | None = None,
     address: str | None = None,
     token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
 ) -> DataFrame:
     """Like `run`, but `fn` yields Arrow batches or tables, and the result is a DataFrame of them.
 
@@ -74,7 +81,7 @@ def transform(
     if not isinstance(schema, StructType | str):
         raise TypeError(f'schema must be a StructType or like "id long, x double", not {schema!r}')
     job = _make_job(fn, n, args, data, schema, min_size, slot_timeout, partition_by, on_output)
-    return _run(job, max_restarts, address, token)
+    return _run(job, max_restarts, Access(address, token, tls, tls_ca))
 
 
 def _make_job(
@@ -114,6 +121,6 @@ def _parse_schema(session: SparkSession, schema: StructType | str) -> tuple[Stru
     return empty.schema, arrow_schema(empty)
 
 
-def _run(job: Job, max_restarts: int, address: str | None, token: str | None) -> Any:
-    host, advertise = job.cluster.coordinator_hosts() if address is None else ("", None)
-    return retry(job.run_attempt, Driver(host, advertise, address, token), max_restarts)
+def _run(job: Job, max_restarts: int, access: Access) -> Any:
+    host, advertise = job.cluster.coordinator_hosts() if access.address is None else ("", None)
+    return retry(job.run_attempt, Driver(host, advertise, access), max_restarts)

@@ -30,7 +30,7 @@ def join(**settings: Any) -> Iterator[gangline.Group]:
         offer = {}
         if context.partitionId() == 0:
             host = tasks[0].address.rpartition(":")[0].strip("[]")
-            coordinator = stack.enter_context(Coordinator(host))
+            coordinator = stack.enter_context(Coordinator(host, tls=settings.get("tls")))
             offer = {"address": coordinator.address, "token": coordinator.token}
         access = json.loads(context.allGather(json.dumps(offer))[0])
         job = f"stage-{context.stageId()}"

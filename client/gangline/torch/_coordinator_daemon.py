@@ -22,9 +22,7 @@ def main(host: str, advertise: str) -> None:
     with Coordinator(host, advertise=advertise) as coordinator:
         print(coordinator.address, coordinator.token, flush=True)
         sys.stdin.read()
-        port = coordinator.address.rpartition(":")[2]
-        loopback = f"[::1]:{port}" if ":" in host else f"127.0.0.1:{port}"
-        while _in_use(loopback, coordinator.token):
+        while _in_use(coordinator._own_address, coordinator.token):
             time.sleep(0.2)
 
 

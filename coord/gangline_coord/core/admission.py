@@ -70,13 +70,14 @@ def admit(context: Context, group: Group, member: Member, join: Join) -> None:
         settings = GroupSettings()  # the first joiner of a new run may choose them anew
     spare = join.spare or member is group.excluded
     _check_version(group, join)
+    _check_tls(group, join)
     _check_room(group, spare)
     size, min_size = _agree_on_sizes(group, settings, join)
     _check_rank(group, settings, member, join, size)
     if not context.public:  # or else peers find a loopback member at the coordinator's address
         _check_reach(context, group, settings, join.task)
 
-    group.settings, group.data_version = settings, join.data_version
+    group.settings, group.data_version, group.tls = settings, join.data_version, join.tls
     settings.size, settings.min_size = size, min_size
     if join.rank is not None:
         _claim_rank(context, group, member, join.rank)
@@ -122,6 +123,16 @@ def _check_version(group: Group, join: Join) -> None:
             f"this member speaks version {join.data_version} of the protocol between members, and "
             f"the others in group {group.name!r} speak version {group.data_version}; "
             "install the same release of Gangline on all of them"
+        )
+
+
+def _check_tls(group: Group, join: Join) -> None:
+    """Members can differ if some come through a proxy that ends TLS, and some go around it."""
+    if not group.idle and join.tls != group.tls:
+        ours, theirs = ("with", "without") if join.tls else ("without", "with")
+        raise Refusal(
+            f"this member has connected {ours} TLS, and the others in group {group.name!r} "
+            f"{theirs}, so they could not link. Give all of them the same https:// address"
         )
 
 

@@ -123,6 +123,8 @@ def _check_links(context: Context, receiver: Participant, progress: Progress) ->
     liveness = receiver.member.liveness
     for peer, since in progress.starved.items():
         sender = receiver.generation.participants[peer]
+        # After an outage of either host, TCP may stay quiet for as long again before it resends.
+        since = max(since, sender.member.back_at, receiver.member.back_at)
         # The sender must have been heard during the wait, or it may be frozen. Halfway through is
         # enough, since an idle member sends only four heartbeats in each `liveness`.
         if context.now - since >= liveness and sender.member.heard >= since + liveness / 2:

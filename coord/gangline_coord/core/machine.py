@@ -313,6 +313,8 @@ class StateMachine:
             )
 
     def _hear(self, member: Member) -> None:
+        if self._context.now - member.heard > member.liveness / 2:
+            member.back_at = self._context.now
         if not self._embedded and member.group and (member.live_participant or member.joiner):
             suspension.hear(self._context, member.group, member)
         member.heard = self._context.now

@@ -52,6 +52,7 @@ class Member:
     liveness: float
     heard: float  # the time of its last heartbeat or Join
     silent: bool = False  # it has not been heard for `liveness`
+    back_at: float = 0.0  # when it was last heard after a silence of half that
     beats: int = 0  # how many heartbeats it has sent, not counting extra ones
     inspectable: bool = False  # as its Hello said
     inspected: bool = False  # it has been sent an Inspect, and has not answered
@@ -359,6 +360,7 @@ class Group:
     job: str | None = None
     settings: GroupSettings = field(default_factory=GroupSettings)
     data_version: int = 0  # of its members; means nothing while the group is idle
+    tls: bool = False  # likewise
     generation: Generation | None = None  # the live one
     next_number: int = 0  # the lowest that the next generation may have
 

@@ -88,6 +88,7 @@ class Record(msgspec.Struct, frozen=True):
     rolls: dict[str, Roll] = {}  # by group
     lease: float = 0.0  # seconds for which it goes on without the folder; 0 for no limit
     embargo: float = 0.0  # seconds for which its predecessor's generations may still run
+    tls: bool = False  # it has a certificate that goes with its token
 
 
 class Head(NamedTuple):

@@ -3,8 +3,9 @@
 A member holds two WebSocket connections. Each message is one msgpack value in a binary frame:
 
     control     Hello -> Welcome, then for each generation Join -> Formed ... Ended
-    heartbeat   Beat -> an empty frame. A native thread sends these, so the GIL cannot delay them
+    heartbeat   Beat -> `probing.ACK`. A native thread sends these, so the GIL cannot delay them
                 `PROBE` -> Beat
+                an empty message: the member has lost its control connection
 
 Each communicator (the whole group, or a subgroup) numbers its collectives and barriers from 1. Its
 point-to-point messages are reported apart from those, as its *mailbox*. Communicators and mailboxes
@@ -103,6 +104,7 @@ class Hello(Message, frozen=True):
     version: int
     liveness: Seconds
     inspectable: bool = False  # it answers `Inspect` and `PROBE`
+    probing: bool = False  # it follows `probing`, and may replace its heartbeat connection
 
 
 class Join(Message, frozen=True):
@@ -123,6 +125,7 @@ class Join(Message, frozen=True):
     stood_by: bool = False  # and it had been sent `StandBy`
     data_version: int = 1  # members can link only if theirs are equal
     trace: bool = False  # the coordinator is to keep a timeline of the generation
+    tls: bool = False  # it has come by TLS, perhaps through a proxy, and will encrypt its links
 
 
 class Arrive(Message, frozen=True):
@@ -203,6 +206,7 @@ class Welcome(Message, frozen=True):
     key: str  # goes in `HEARTBEAT_HEADER`, to tie the heartbeat connection to this one
     public: bool = False  # the coordinator listens beyond loopback, so the job may span hosts
     traces_all: bool = False  # it was started with a file for its timeline
+    probing: bool = False  # it has understood `Hello.probing`
 
 
 class Formed(Message, frozen=True):

@@ -19,7 +19,7 @@ def in_daemon_thread(function: Callable[..., T], *args: Any) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="gangline-folder", daemon=True).start()
+    threading.Thread(target=run, name="gangline-blocking", daemon=True).start()
     return future
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
@@ -14,6 +15,7 @@ from ..protocol.messages import CONTROL_PATH, DEFAULT_PORT, HEARTBEAT_PATH
 from ..protocol.notes import NOTES_PATH
 from ..protocol.stacks import STACKS_PATH
 from ..protocol.status import FAILURE_PATH, SLOWDOWNS_PATH, STATUS_PATH
+from ..protocol.tls import server_context
 from ..protocol.trace import TRACE_PATH
 from . import sockets, views
 from .driver import Driver
@@ -28,10 +30,13 @@ async def serve(
     *,
     token: str | None = None,
     insecure: bool = False,
+    tls_cert: str | Path | None = None,
+    tls_key: str | Path | None = None,
 ) -> AsyncIterator[str]:
     """Runs a coordinator on the current event loop, and yields its address as `HOST:PORT`.
 
     Port 0 picks a free port. Listening beyond loopback needs a `token`, or `insecure=True`.
+    With `tls_cert` and `tls_key`, which are PEM files, the address is `https://HOST:PORT`.
     """
     check_token(token)
     if not (token or insecure or is_loopback(host)):
@@ -39,22 +44,28 @@ async def serve(
             f"listening on {host or 'every address'} lets other machines in, so it needs a token. "
             "Set GANGLINE_TOKEN or --token-file, or pass --insecure on a network that you trust"
         )
+    if tls_key and not tls_cert:
+        raise ValueError("a TLS key needs its certificate; give --tls-cert too")
+    context = server_context(tls_cert, tls_key) if tls_cert else None
     # "localhost" may resolve to two addresses, and port 0 would give each a different port.
-    where = {"host": "127.0.0.1" if host == "localhost" else host, "port": port}
+    where = {"host": "127.0.0.1" if host == "localhost" else host, "port": port, "ssl": context}
     async with listen(Driver(public=not is_loopback(host)), token, where) as listener:
-        yield format_address(*listener.sockets[0].getsockname()[:2])
+        address = format_address(*listener.sockets[0].getsockname()[:2])
+        yield f"https://{address}" if context else address
 
 
 @asynccontextmanager
 async def listen(
     driver: Driver, token: str | None, where: dict[str, Any]
 ) -> AsyncIterator[asyncio.Server]:
-    """Serves `driver`. `where` has the host and the port, or the socket, for `create_server`."""
+    """Serves `driver`. `where` has the arguments of `create_server` that say where and how."""
     guard = ConnectionGuard(driver.clock, token, not driver.public)
     runner = web.AppRunner(_application(driver, guard), shutdown_timeout=1)
     await runner.setup()
     assert runner.server is not None
-    background = [asyncio.create_task(driver.run_clock()), asyncio.create_task(guard.sweep())]
+    background = [
+        *map(asyncio.create_task, (driver.run_clock(), driver.keep_alive(), guard.sweep()))
+    ]
     try:
         loop = asyncio.get_running_loop()
         listener = await loop.create_server(guard.handlers(runner.server), backlog=65535, **where)

@@ -6,13 +6,14 @@ import os
 import signal
 import socket
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 import uvloop
 
 from ..core.timeline import TracedGeneration
 from ..protocol.access import is_loopback, read_token
 from ..protocol.folder import LAUNCHER, Folder, Head
+from ..protocol.tls import pinned_server_context
 from ..protocol.trace import write_trace
 from .app import listen
 from .driver import Driver
@@ -20,21 +21,25 @@ from .tenure import Tenure
 from .trace import render as render_trace
 
 
-def run(descriptor: int, path: str | None, head_name: str | None, trace: str | None) -> None:
+def run(
+    descriptor: int, path: str | None, head_name: str | None, trace: str | None, pinned: bool
+) -> None:
     """Serves until it is killed or, as the coordinator of the folder `path`, until it is done.
 
     With `trace`, it keeps a timeline of all groups. In a folder it also writes that file as it
-    ends, since no launcher may be there to ask for it.
+    ends, since no launcher may be there to ask for it. If it is `pinned`, it speaks TLS with a
+    certificate that goes with its token.
     """
-    listener = socket.socket(fileno=descriptor)
+    context = pinned_server_context(read_token(None)) if pinned else None
+    where = {"sock": socket.socket(fileno=descriptor), "ssl": context}
     if path is None:
-        return uvloop.run(_serve_forever(listener, traced=bool(trace)))
+        return uvloop.run(_serve_forever(where, traced=bool(trace)))
     folder = Folder(path)
     head = folder.read()
     if head is None or head.record is None or head.name != head_name:
         return  # this process was slow to start, and another has taken over
     _detach()
-    uvloop.run(_serve_folder(listener, folder, head, trace))
+    uvloop.run(_serve_folder(where, folder, head, trace))
 
 
 def _detach() -> None:
@@ -55,20 +60,20 @@ def _hang_up(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-async def _serve_forever(listener: socket.socket, traced: bool) -> None:
-    public = not is_loopback(listener.getsockname()[0])
+async def _serve_forever(where: dict[str, Any], traced: bool) -> None:
+    public = not is_loopback(where["sock"].getsockname()[0])
     driver = Driver(public, embedded=True, traces_all=traced)
-    async with listen(driver, read_token(None), {"sock": listener}):
+    async with listen(driver, read_token(None), where):
         await asyncio.Event().wait()
 
 
 async def _serve_folder(
-    listener: socket.socket, folder: Folder, head: Head, trace: str | None
+    where: dict[str, Any], folder: Folder, head: Head, trace: str | None
 ) -> None:
     assert head.record is not None
     tenure = Tenure(folder, head, traces_all=bool(trace))
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, tenure.retire)
-    async with listen(tenure, head.record.token, {"sock": listener}) as server:
+    async with listen(tenure, head.record.token, where) as server:
         await tenure.run(server.close, lambda: _hang_up(sys.stdout))
         if trace and not tenure.replaced:
             write_trace(trace, render_trace(tenure.machine.timeline, _is_of_tasks))

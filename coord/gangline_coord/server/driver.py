@@ -4,22 +4,19 @@ import asyncio
 import itertools
 import logging
 import secrets
-import struct
 import time
 from collections import Counter
 from dataclasses import dataclass
 from random import SystemRandom
 
 from ..core import Close, Effect, Note, Probe, Send, StateMachine
-from ..protocol import codec, limits
+from ..protocol import codec, probing
 from ..protocol.messages import PROBE, Contacts, FromMember, Hello, Message, Roster, Welcome
+from .sender import Sender, frame
 
 TICK = 0.05  # seconds
-MAX_QUEUED = 1000  # messages that may wait for a member to read them
-CLOSE_WITHIN = 5.0  # seconds for a closed connection to take its last bytes
 
 _log = logging.getLogger("gangline.coordinator")
-_CLOSE_FRAME = b"\x88\x02\x03\xe8"
 
 
 class Clock:
@@ -41,51 +38,6 @@ class Clock:
         return self._at_tick
 
 
-def frame(payload: bytes) -> bytes:
-    """Returns a binary WebSocket frame, as a server sends it.
-
-    aiohttp can send a frame only from a coroutine, which may wait for the peer. Using it would take
-    a queue and a task for each member, and about half as much CPU time again for each barrier.
-    Here a message is framed once, and the same bytes are written to any number of members.
-    """
-    size = len(payload)
-    if size < 126:
-        return bytes((0x82, size)) + payload
-    if size < 1 << 16:
-        return struct.pack("!BBH", 0x82, 126, size) + payload
-    return struct.pack("!BBQ", 0x82, 127, size) + payload
-
-
-class Sender:
-    """The sending half of a WebSocket. It never waits, so a slow reader cannot stall the rest."""
-
-    __slots__ = ("_queued", "_transport")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._queued = 0
-
-    def write(self, data: bytes) -> None:
-        transport = self._transport
-        if transport.is_closing():
-            return
-        unsent = transport.get_write_buffer_size()
-        self._queued = self._queued + 1 if unsent else 0
-        if self._queued > MAX_QUEUED or unsent > limits.MAX_EXCHANGE + limits.MAX_MESSAGE:
-            _log.warning("dropped a member that had stopped reading")
-            transport.abort()
-        else:
-            transport.write(data)
-
-    def close(self) -> None:
-        transport = self._transport
-        if not transport.is_closing():
-            transport.write(_CLOSE_FRAME)
-            transport.close()
-            if transport.get_write_buffer_size():
-                asyncio.get_running_loop().call_later(CLOSE_WITHIN, transport.abort)
-
-
 @dataclass(slots=True)
 class Connections:
     """The two connections of one member. `key` ties the second to the first."""
@@ -93,7 +45,18 @@ class Connections:
     member: int
     key: str
     control: Sender
+    probing: bool  # as its Hello said
     heartbeat: Sender | None = None
+    opened: int = 0  # how many heartbeat connections it has opened
+    current: int = 0  # the number of `heartbeat` among those
+
+    def move_to(self, number: int, heartbeat: Sender) -> bool:
+        """Makes a heartbeat connection the current one, unless a later one has been that."""
+        if number > self.current:
+            if self.heartbeat:
+                self.heartbeat.close()
+            self.current, self.heartbeat = number, heartbeat
+        return number == self.current
 
 
 class Driver:
@@ -109,7 +72,7 @@ class Driver:
         self.events = Counter[str]()
         self._ids = itertools.count()
         self._connections: dict[int, Connections] = {}
-        self._without_heartbeat: dict[str, Connections] = {}
+        self._by_key: dict[str, Connections] = {}
         self._last_fetched: tuple[Message, bytes] | None = None
 
     async def run_clock(self) -> None:
@@ -123,6 +86,16 @@ class Driver:
                 effects = self.machine.effects
             self.apply(effects)
 
+    async def keep_alive(self) -> None:
+        """Keeps proxies from closing the connections of quiet members, until it is cancelled."""
+        while True:
+            await asyncio.sleep(probing.STEP)
+            for connections in self._connections.values():
+                if connections.probing:
+                    connections.control.keep_alive()
+                    if connections.heartbeat:
+                        connections.heartbeat.keep_alive()
+
     def stop(self) -> None:
         """Forgets everything, so that closing the connections blames no member."""
         self.machine = StateMachine(SystemRandom())
@@ -131,16 +104,21 @@ class Driver:
     def welcome(self, control: Sender, hello: Hello) -> int:
         """Registers a new member, answers its Hello, and returns its id."""
         member = next(self._ids)
-        connections = Connections(member, secrets.token_hex(16), control)
-        self._connections[member] = self._without_heartbeat[connections.key] = connections
+        connections = Connections(member, secrets.token_hex(16), control, hello.probing)
+        self._connections[member] = self._by_key[connections.key] = connections
         self.apply(self.machine.connect(self.clock.now(), member, hello))
-        welcome = Welcome(connections.key, self.public, self.machine.timeline.traces_all)
+        traces_all = self.machine.timeline.traces_all
+        welcome = Welcome(connections.key, self.public, traces_all, hello.probing)
         control.write(frame(codec.encode(welcome)))
         return member
 
     def claim_heartbeat(self, key: str) -> Connections | None:
-        """Finds the member that a new heartbeat connection belongs to. A key works only once."""
-        return self._without_heartbeat.pop(key, None)
+        """Finds the member that a new heartbeat connection belongs to, and counts it."""
+        connections = self._by_key.get(key)
+        if connections is None or (connections.opened and not connections.probing):
+            return None
+        connections.opened += 1
+        return connections
 
     def receive(self, member: int, message: FromMember) -> None:
         """Handles a message from a member's control connection."""
@@ -160,7 +138,7 @@ class Driver:
                             connections.heartbeat.write(frame(PROBE))
                 case Close(member):
                     connections = self._connections.pop(member)
-                    self._without_heartbeat.pop(connections.key, None)
+                    self._by_key.pop(connections.key, None)
                     connections.control.close()
                     if connections.heartbeat:
                         connections.heartbeat.close()

@@ -7,10 +7,9 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from ..core import Note
 from ..protocol import codec, limits
 from ..protocol.messages import HEARTBEAT_HEADER, Refused
-from .driver import Driver, Sender, frame
+from .driver import Driver
 from .guard import ConnectionGuard
-
-_ACK = frame(b"")
+from .sender import PONG, Sender, frame
 
 
 class _Socket(web.WebSocketResponse):
@@ -28,16 +27,19 @@ class _Socket(web.WebSocketResponse):
         transport = request.transport
         await self.prepare(request)
         assert transport is not None
-        return Sender(transport)
+        self._sender = Sender(transport)
+        return self._sender
 
     async def next(self) -> bytes | None:
         """The next message, or None when the connection has closed."""
-        message = await self.receive()
+        while (message := await self.receive()).type in (WSMsgType.PING, WSMsgType.PONG):
+            if message.type is WSMsgType.PING:  # from a proxy
+                self._sender.write(frame(bytes(message.data), PONG))
         if message.type is WSMsgType.BINARY:
             data: bytes = message.data
             return data
-        if message.type in (WSMsgType.TEXT, WSMsgType.PING, WSMsgType.PONG):
-            raise codec.ProtocolError(f"a frame is {message.type.name}, and only BINARY is allowed")
+        if message.type is WSMsgType.TEXT:
+            raise codec.ProtocolError("a frame is TEXT, and only BINARY is allowed")
         return None
 
     async def close(
@@ -67,11 +69,14 @@ async def control(
     socket.on_violation = reject
     try:
         if (data := await socket.next()) is not None:
-            member = driver.welcome(sender, codec.decode_hello(data))
+            hello = codec.decode_hello(data)
+            member = driver.welcome(sender, hello)
             unjoined = True
             while (data := await socket.next()) is not None:
-                message = codec.decode_from_member(data)
-                driver.receive(member, message)
+                if hello.probing and not data:
+                    sender.acknowledge()
+                    continue
+                driver.receive(member, codec.decode_from_member(data))
                 if unjoined and (known := driver.machine.members.get(member)) and known.group:
                     unjoined = False
                     guard.mark_joined(request)
@@ -90,10 +95,13 @@ async def heartbeat(
     connections = driver.claim_heartbeat(request.headers.get(HEARTBEAT_HEADER, ""))
     if connections is None:
         raise web.HTTPForbidden(text=f"{HEARTBEAT_HEADER} is unknown, or is in use already.")
-    member = connections.member
+    member, number = connections.member, connections.opened
     socket = _Socket(limits.MAX_BEAT)
-    sender = connections.heartbeat = await socket.open(request)
-    guard.mark_joined(request)
+    sender = await socket.open(request)
+    # A member may dial several at once, so a later one counts only when it brings a heartbeat.
+    if number == 1:
+        connections.move_to(number, sender)
+        guard.mark_joined(request)
 
     def reject(why: str) -> None:
         driver.apply(driver.machine.reject(driver.clock.now(), member, why))
@@ -101,13 +109,20 @@ async def heartbeat(
     socket.on_violation = reject
     try:
         while member in driver.machine.members and (data := await socket.next()) is not None:
-            sender.write(_ACK)
+            if connections.probing and not data:
+                driver.apply(driver.machine.disconnect(driver.clock.now(), member))
+                break
+            if not connections.move_to(number, sender):
+                break
+            guard.mark_joined(request)
+            sender.acknowledge()
             driver.apply(
                 driver.machine.receive(driver.clock.now(), member, codec.decode_beat(data))
             )
     except codec.ProtocolError as error:
         reject(str(error))
     finally:
-        driver.apply(driver.machine.lose_heartbeat(driver.clock.now(), member))
+        if not connections.probing:  # or else it opens another
+            driver.apply(driver.machine.lose_heartbeat(driver.clock.now(), member))
         sender.close()
     return socket

@@ -298,14 +298,14 @@ def test_a_script_that_never_closes_exits_quietly_and_in_good_order(gang, ending
 def test_a_coordinator_lost_between_the_two_connections_leaves_none_unclosed(
     gang, monkeypatch, caplog
 ):
-    upgrade = connection._upgrade
+    await_heartbeat = connection._await_heartbeat
 
-    async def fail_once(heartbeat, address, headers):
-        monkeypatch.setattr(connection, "_upgrade", upgrade)
+    async def fail_once(endpoint):
+        monkeypatch.setattr(connection, "_await_heartbeat", await_heartbeat)
         error = ConnectionRefusedError()  # a cycle with this frame, as asyncio's errors make
         raise error
 
-    monkeypatch.setattr(connection, "_upgrade", fail_once)
+    monkeypatch.setattr(connection, "_await_heartbeat", fail_once)
     with gangline.join(gang.address, group=gang.name(), size=1):
         gc.collect()
     assert not caplog.records

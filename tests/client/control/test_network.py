@@ -18,7 +18,7 @@ from tests.support.gang import coordinator, hear, reserved_port, tell, verdict
 from tests.support.marks import slow
 
 TOKEN = {"GANGLINE_TOKEN": "secret"}
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 
 
 def listening():
@@ -201,6 +201,25 @@ def test_a_member_behind_a_port_mapping_is_reached_where_it_advertises(net, star
     own = {1: {"ports": 8000, "advertise": f"{b.address}:7001"}}
     error = verdict(start_on([a, b], total, own), "link", 1)
     assert f"{b.address} port 7001" in str(error)
+
+
+def test_each_address_of_an_advertised_name_is_tried(cluster, net, start_on, tmp_path):
+    a, refuses, drops = net.hosts
+    addresses = "::1", refuses.address, drops.address, net.hub.address
+    (tmp_path / "hosts").write_text("".join(f"{each} peer\n" for each in addresses))
+    net.cut(a, drops)
+
+    def member(group):
+        if group.rank == 0:  # which dials
+            assert ctypes.CDLL(None).unshare(CLONE_NEWNS) == 0
+            subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+            subprocess.run(["mount", "--bind", tmp_path / "hosts", "/etc/hosts"], check=True)
+            found = socket.getaddrinfo("peer", 1, type=socket.SOCK_STREAM)
+            assert (len(found), found[-1][4][0]) == (4, addresses[-1])
+        return total(group)
+
+    members = start_on([a, net.hub], member, {1: {"advertise": "peer"}}, streams=1)
+    assert [each.result() for each in members] == [2, 2]
 
 
 @pytest.mark.parametrize("length", [*slow(1), 1 << 20, None], ids=["small", "large", "unopened"])

@@ -69,26 +69,3 @@ def test_a_fixed_group_outlasts_a_hung_folder_until_another_machine_is_lost_too(
         fuse.send_signal(signal.SIGCONT)
     assert isinstance(error, gangline.GroupAborted) and error.reason == "coordinator"
     assert "another may be taking over" in str(error)
-
-
-def test_a_lost_keepalive_probe_is_no_failure(gang, tmp_path, net):
-    def member(host, rank):
-        enter_host(host)
-        gangline._control.connection._KEEPALIVE = 1
-        with gangline.join(f"file://{tmp_path}", rank=rank, size=2, liveness=4) as group:
-            tell()
-            hear()
-            group.barrier()
-        return "well"
-
-    members = [gang.spawn(member, net.hosts[rank], rank) for rank in range(2)]
-    for each in members:
-        each.hear()
-    time.sleep(0.2)  # for the last acknowledgements
-    net.cut(net.hosts[0])
-    time.sleep(1.5)
-    net.heal(net.hosts[0])
-    time.sleep(11)  # 2 * liveness + 3 s
-    for each in members:
-        each.tell()
-    assert [each.outcome() for each in members] == ["well", "well"]

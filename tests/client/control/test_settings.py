@@ -5,7 +5,8 @@ import pytest
 
 import gangline
 from gangline import JoinError, _native
-from gangline._control.settings import MOST_STREAMS, folder_of, port_range, resolve, split_address
+from gangline._control.address import Server, folder_of, split_address
+from gangline._control.settings import MOST_STREAMS, port_range, resolve
 
 TORCHRUN = {"RANK": "1", "WORLD_SIZE": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}
@@ -69,6 +70,10 @@ def test_one_of_many_never_runs_alone_for_want_of_an_address(options, env):
         ({"size": 2, "rank": 2}, "ranks 0 to 1"),
         ({"size": 2, "min_size": 3}, "more than size"),
         ({"group": ""}, "group"),
+        ({"role": "a\udcff"}, "role must be valid Unicode"),
+        ({"devices": {"gpu": ["\udcff"]}}, "devices must be valid Unicode"),
+        ({"tls": "maybe"}, "true, false, 1 or 0"),
+        ({"address": "https://a/path"}, "https://HOST:PORT"),
         ({"liveness": 0.1}, "liveness"),
         ({"call_timeout": float("nan")}, "call_timeout"),
         ({"transport": "udp"}, "transport"),
@@ -107,6 +112,9 @@ def test_a_bad_variable_is_named():
 
 
 def test_addresses_and_ports_take_their_usual_forms():
+    assert Server.parse("https://node-1/") == Server("node-1", 443, tls=True)
+    for server in (Server("::1", 1, True, pinned=True), Server("a", 2, True, ca="/my #1.pem")):
+        assert Server.parse(str(server)) == server
     assert split_address("node-1", "address") == ("node-1", 29470)
     assert split_address("[::1]:80", "address") == ("::1", 80)
     assert folder_of("file:///runs/a/") == "/runs/a"

@@ -93,6 +93,20 @@ def test_the_end_with_more_dead_links_is_blamed(s):
     assert cause(members) == ("link", 2)
 
 
+@pytest.mark.parametrize("cut_off", [0, 1])
+def test_after_an_outage_of_either_end_a_link_has_time_to_resend(s, cut_off):
+    a, b = members = s.form(2)
+    a.at(1, flows=[Flow(1, 100, 0, 2)])
+    b.at(1, flows=[Flow(0, 0, 40, 1)])
+    members[cut_off].frozen = True
+    s.wait(0.8)
+    members[cut_off].frozen = False
+    s.wait(0.9)
+    assert quiet(members)
+    s.wait(0.3)
+    assert verdict(members).reason == "link"
+
+
 def test_a_slow_link_is_not_dead(s):
     a, b = s.form(2)
     a.at(1, flows=[Flow(1, 100, 0, 2)])

@@ -9,14 +9,15 @@ import secrets
 from functools import partial
 from typing import Self
 
+from gangline._control.address import Server
 from gangline._control.errors import GroupAborted
 from gangline._control.registry import registered
+from gangline._control.settings import wants_tls
 from gangline._control.spawn import open_listener, start_coordinator
 from gangline._control.trace_file import TraceFile
 from gangline.launch._coordinator.group_view import Verdict, read_group
 from gangline.launch._process.files import unnamed_file
 from gangline.launch._process.process import Process, describe_status
-from gangline_coord.protocol.access import format_address
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # for a listener on every address
 
@@ -28,6 +29,9 @@ class Coordinator:
     The block starts at once, since members wait for the coordinator to answer. The coordinator
     dies with this process, however that ends and whichever thread started it.
 
+    With `tls`, which defaults to GANGLINE_TLS, it makes a certificate that goes with its token, and
+    all who join at `address` encrypt their traffic.
+
     If GANGLINE_TRACE names a file, a timeline of all its groups is written there as the block ends.
     """
 
@@ -35,7 +39,10 @@ class Coordinator:
     token: str
     _port = 0
 
-    def __init__(self, host: str = "127.0.0.1", *, advertise: str | None = None) -> None:
+    def __init__(
+        self, host: str = "127.0.0.1", *, advertise: str | None = None, tls: bool | None = None
+    ) -> None:
+        self._tls = wants_tls(tls)
         self._host = host
         self._advertise = advertise or host
         self.token = secrets.token_urlsafe(24)
@@ -45,12 +52,14 @@ class Coordinator:
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(open_listener(self._host, self._port))
             host, port = listener.getsockname()[:2]
-            self.address = format_address(self._advertise, port)
-            self._own_address = format_address(_LOOPBACK.get(host, host), port)
+            self.address = str(Server.of_job(self._advertise, port, tls=self._tls))
+            self._own_address = str(Server.of_job(_LOOPBACK.get(host, host), port, tls=self._tls))
             self._log = stack.enter_context(unnamed_file())
             start = partial(Process, output=self._log)
-            traced = ("--trace", self._trace.path) if self._trace else ()
-            self._process = start_coordinator(start, listener, self.token, *traced)
+            trace = self._trace.path if self._trace else None
+            self._process = start_coordinator(
+                start, listener, self.token, trace=trace, tls=self._tls
+            )
             stack.callback(self._process.wait)
             stack.callback(self._process.kill)
             stack.enter_context(registered(self._own_address, self.token))

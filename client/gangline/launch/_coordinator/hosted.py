@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from gangline._control.settings import split_address
+from gangline._control.address import Server
 from gangline.launch._coordinator.embedded import Coordinator
 from gangline.launch._coordinator.status_client import fetch_status
 from gangline.launch._process.output import show
@@ -21,9 +21,9 @@ class HostedCoordinator(Coordinator):
     """A coordinator with the user's port and token. Its block ends once all are done with it."""
 
     def __init__(self, address: str, token: str | None) -> None:
-        host, port = split_address(address, "address")
-        super().__init__(_where_to_listen(host), advertise=host)
-        self._port, self.token = port, token or ""
+        server = Server.parse(address)
+        super().__init__(_where_to_listen(server.host), advertise=server.host, tls=server.tls)
+        self._port, self.token = server.port, token or ""
         self._not_awaited: tuple[str, ...] = ()  # names of groups
         self._not_awaited_from = 0.0
 
@@ -82,7 +82,7 @@ def hosting(
     """
     with contextlib.ExitStack() as stack:
         coordinator = None
-        if _names_this_machine(split_address(address, "address")[0]) if ours is None else ours:
+        if _names_this_machine(Server.parse(address).host) if ours is None else ours:
             try:
                 coordinator = stack.enter_context(HostedCoordinator(address, token))
             except OSError as error:

@@ -1,4 +1,4 @@
-"""Fetches a coordinator's status, for the launcher, `gangline status` and PyTorch."""
+"""Fetches a coordinator's status, for the runners and for PyTorch's coordinator daemon."""
 
 from gangline._control.routes import request
 from gangline_coord.protocol.status import STATUS_PATH, Status

@@ -9,6 +9,7 @@ the tasks' half is in `task.py`.
 
 import contextlib
 import logging
+import os
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 
 from gangline._control.errors import GanglineError, GroupAborted
 from gangline.launch._job.model import Role, job_of_gang
-from gangline.launch._runners.driver import Attempt, Driver
+from gangline.launch._runners.driver import Access, Attempt, Driver
 from gangline.launch._runners.task import Outcome
 from gangline.launch._supervision.events import Exited
 from gangline.launch._supervision.policy import Policy
@@ -46,6 +47,8 @@ def run_attempts(
     advertise: str | None = None,
     address: str | None = None,
     token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
 ) -> list[Any]:
     """Calls `start(settings, frozen)` until an attempt succeeds; returns its results by rank.
 
@@ -57,13 +60,14 @@ def run_attempts(
 
     With `address`, the attempts use the `gangline serve` there instead, each as a group with a new
     name. Its `token` defaults to GANGLINE_TOKEN. `JoinError` is raised before any task starts if
-    that coordinator cannot be reached, or refuses the token.
+    that coordinator cannot be reached, or refuses the token. `tls_ca` is the authority for an
+    https:// address. Without an address, `tls` encrypts the job, as it does for a `Coordinator`.
 
     A task that freezes gives no outcome, and there may be no other left in a call to report it. So
     while `start` waits, it should call `frozen()` about once a second, from any thread. That
     returns None, or the error for the frozen task's outcome.
     """
-    driver = Driver(host, advertise, address, token)
+    driver = Driver(host, advertise, Access(address, token, tls, tls_ca))
     outcomes = retry(partial(_run_attempt, start), driver, max_restarts)
     outcomes.sort(key=lambda outcome: outcome.rank or 0)
     return [pickle.loads(outcome.pickled_result) for outcome in outcomes]

@@ -18,10 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from gangline._control.address import Server, folder_of
 from gangline._control.cores import count_cores
 from gangline._control.errors import GanglineError
 from gangline._control.routes import Refused, request
-from gangline._control.settings import folder_of, split_address
 from gangline._control.trace_file import TRACE_VARIABLE, TraceFile
 from gangline.launch._coordinator.embedded import Coordinator
 from gangline.launch._coordinator.slowdowns import SlowdownWatch
@@ -261,7 +261,7 @@ def _context_maker(
 def _reachable_host(machine: Machine, coordinator: str) -> str:
     """Returns a machine's host, which is the coordinator's if it joined over loopback."""
     if is_loopback(machine.address) and not folder_of(coordinator):
-        return split_address(coordinator, "address")[0]
+        return Server.parse(coordinator).host
     return machine.address
 
 
@@ -314,7 +314,7 @@ def _poll_coordinator(
             if folder_of(address):
                 continue  # the launcher's own session there finds the next one, or gives up
             if isinstance(error, Refused):
-                agreement.give_up(f"the coordinator at {address} refuses us: {error}")
+                agreement.give_up(error.describe(address))
             elif asked - answered > timeout:
                 silence = f"has not answered for {timeout:g} s ({error.strerror or error})"
                 agreement.give_up(f"the coordinator at {address} {silence}")

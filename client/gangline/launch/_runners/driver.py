@@ -7,15 +7,18 @@ name of its own: a task that outlives its attempt then neither joins nor blocks 
 
 import contextlib
 import logging
+import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from gangline._control.address import folder_of, with_tls
 from gangline._control.errors import GroupAborted, JoinError
-from gangline._control.routes import Refused, request
-from gangline._control.settings import folder_of, split_address
+from gangline._control.routes import Refused, Untrusted, request
+from gangline._control.settings import wants_tls
 from gangline._control.trace_file import TraceFile
 from gangline.launch._coordinator.embedded import Coordinator
 from gangline.launch._coordinator.group_view import GroupView, read_group
@@ -32,6 +35,16 @@ _log = logging.getLogger("gangline.launch")
 _REQUEST_TIMEOUT = 5.0  # seconds
 _RESTART_TIMEOUT = 30.0  # seconds that a later attempt waits for an external coordinator
 _RETRY_INTERVAL = 0.5
+
+
+@dataclass(frozen=True, repr=False)  # no repr, since it holds the token
+class Access:
+    """The arguments by which every runner is told how to reach its coordinator."""
+
+    address: str | None = None
+    token: str | None = None
+    tls: bool | None = None
+    tls_ca: str | os.PathLike[str] | None = None
 
 
 class Attempt:
@@ -80,12 +93,11 @@ class Attempt:
 
 
 class Driver:
-    """One job of a driver. With `address`, its attempts use the external coordinator there."""
+    """One job of a driver. With an address, its attempts use the external coordinator there."""
 
-    def __init__(
-        self, host: str, advertise: str | None, address: str | None, token: str | None
-    ) -> None:
-        _check_settings(address, token)
+    def __init__(self, host: str, advertise: str | None, access: Access) -> None:
+        self._tls = wants_tls(access.tls)
+        address, token = _check(access), access.token
         self.job_id = secrets.token_hex(4)
         self._host, self._advertise = host, advertise
         self._address = address
@@ -99,7 +111,7 @@ class Driver:
         job, embedded = f"{self.job_id}-{number}", None
         with contextlib.ExitStack() as stack:
             if self._address is None:
-                embedded = Coordinator(self._host, advertise=self._advertise)
+                embedded = Coordinator(self._host, advertise=self._advertise, tls=self._tls)
                 embedded._trace = self._trace
                 stack.enter_context(embedded)
                 address, own_address = embedded.address, embedded._own_address
@@ -128,22 +140,27 @@ class Driver:
             request(self._address, self._token, FAILURE_PATH, object, timeout=1.0, body=failure)
 
 
-def _check_settings(address: object, token: object) -> None:
+def _check(access: Access) -> str | None:
+    """Returns the address, with any `tls_ca` in it."""
+    address, token = access.address, access.token
     if not isinstance(token, str | None):
         raise TypeError(f"token must be a string, not {type(token).__name__}")
     check_token(token)
     if address is None:
-        if token is not None:
-            raise ValueError("token is for the coordinator at `address`, and no address is given")
-    elif not isinstance(address, str):
+        for name, value in (("token", token), ("tls_ca", access.tls_ca)):
+            if value is not None:
+                raise ValueError(
+                    f"{name} is for the coordinator at `address`, and no address is given"
+                )
+        return None
+    if not isinstance(address, str):
         raise TypeError(f'address must be a string such as "HOST:PORT", not {address!r}')
-    elif folder_of(address) is not None:
+    if folder_of(address) is not None:
         raise ValueError(
             f"address must be the HOST:PORT of `gangline serve`, not the folder {address!r}: "
             "a folder's coordinator runs in one of the tasks, and would be stopped with them"
         )
-    else:
-        split_address(address, "address")
+    return with_tls(address, wants_tls(access.tls), access.tls_ca)
 
 
 def _reach(address: str, token: str | None, group: str, timeout: float) -> None:
@@ -153,6 +170,8 @@ def _reach(address: str, token: str | None, group: str, timeout: float) -> None:
         try:
             fetch_status(address, token, group, timeout=_REQUEST_TIMEOUT)
             return
+        except Untrusted as error:
+            raise JoinError(str(error)) from None
         except Refused as error:
             raise JoinError(
                 f"the coordinator at {address} refuses this job: {str(error).strip()} "

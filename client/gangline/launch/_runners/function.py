@@ -40,12 +40,14 @@ def run(
     max_restarts: int = 0,
     *,
     resources: Mapping[str, float] | None = None,
+    tls: bool | None = None,
 ) -> list[_Result]:
     """Calls `fn(group, *args)` in `n` new processes, and returns the results in rank order.
 
     `fn` and `args` travel by cloudpickle, so closures and notebook cells work. `resources`, such as
     `{"gpu": 1, "cpu": 2}`, is what each process gets for itself. A failure stops all `n` and starts
-    them again, up to `max_restarts` times; after that `GroupAborted` gives the first cause.
+    them again, up to `max_restarts` times; after that `GroupAborted` gives the first cause. `tls`
+    encrypts the job's TCP connections.
     """
     import cloudpickle
 
@@ -64,7 +66,7 @@ def run(
             raise TypeError(f"fn and args cannot be sent to other processes: {error}") from error
         work.flush()
         start = functools.partial(_attempt, job, devices, work)
-        return run_attempts(start, max_restarts=max_restarts)
+        return run_attempts(start, max_restarts=max_restarts, tls=tls)
 
 
 def _attempt(
