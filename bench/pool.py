@@ -20,6 +20,7 @@ import cloudpickle
 from bench import processes
 from bench.pool_worker import SOCKET, time_sum
 from bench.processes import LOOPBACK, BenchmarkError
+from tests.support.certificates import Authority
 from tests.support.hosts import Host
 
 NAMES = {"gangline": "Gangline", "gloo": "Gloo"}
@@ -82,6 +83,9 @@ def start(
     hosts: Sequence[Host] = (),
     hub: Host | None = None,
     variables: dict[str, str] | None = None,
+    *,
+    tls: bool = False,
+    python: str = sys.executable,
 ) -> Iterator[Pool]:
     """Starts `size` workers on this host, or one on each of `hosts` with a coordinator on `hub`.
 
@@ -94,9 +98,14 @@ def start(
         listener.listen(size)
         env = processes.environment() | (variables or {})
         if library == "gangline":
-            env["GANGLINE_ADDRESS"] = stack.enter_context(processes.coordinator(env, hub))
+            if tls:
+                authority = Authority(directory)
+                cert, key = authority.issue(hub.address if hub else LOOPBACK)
+                env["GANGLINE_TLS_CA"] = str(authority.file)
+                env |= {"GANGLINE_SERVE_TLS_CERT": str(cert), "GANGLINE_SERVE_TLS_KEY": str(key)}
+            env["GANGLINE_ADDRESS"] = stack.enter_context(processes.coordinator(env, hub, python))
             env["GANGLINE_TRANSPORT"] = "tcp" if transport == "tcp" else "auto"
-        worker = [sys.executable, "-m", "bench.pool_worker", library, directory]
+        worker = [python, "-m", "bench.pool_worker", library, directory]
         places = [(host.prefix, host.address) for host in hosts] or [([], LOOPBACK)] * size
         commands = [
             [*prefix, *worker, str(rank), str(size), address]

@@ -4,6 +4,7 @@ They are light enough for one process to hold thousands.
 """
 
 import asyncio
+import math
 import os
 import socket
 import subprocess
@@ -16,7 +17,7 @@ from typing import Any, Self, TypeVar
 
 import aiohttp
 
-from gangline_coord.protocol import codec
+from gangline_coord.protocol import codec, probing
 from gangline_coord.protocol import messages as m
 
 T = TypeVar("T")
@@ -92,7 +93,9 @@ class Socket:
         return message.data
 
     async def expect(self, kind: type[T]) -> T:
-        message = codec.decode_from_coordinator(await self.read())
+        while (data := await self.read()) in (probing.ACK, probing.KEEPALIVE):
+            pass
+        message = codec.decode_from_coordinator(data)
         if not isinstance(message, kind):
             raise AssertionError(f"expected {kind.__name__}, got {message!r:.500}")
         return message
@@ -105,14 +108,15 @@ class SimulatedMember:
     """
 
     def __init__(
-        self, control: Socket, heartbeat: Socket, task: m.MemberInfo, liveness: float
+        self, control: Socket, heartbeat: Socket, task: m.MemberInfo, hello: m.Hello
     ) -> None:
         self.control, self.heartbeat, self.task = control, heartbeat, task
         self.generation_id = self.calls = 0
         self.positions = [m.Position(m.WORLD, 0, 0, "", "done", False, 0, [])]
         self.in_calls = 0.5
         self._formed = time.monotonic()
-        self._liveness, self._period = liveness, liveness / 4
+        self._liveness, self._period = hello.liveness, hello.liveness / 4
+        self._next_probe = time.monotonic() if hello.probing else math.inf
         self._beat()
 
     @classmethod
@@ -124,18 +128,21 @@ class SimulatedMember:
         liveness: float = 10,
         token: str = "",
         inspectable: bool = False,
+        probing: bool = True,
         **task: Any,
     ) -> Self:
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         control = await Socket.open(address, m.CONTROL_PATH, headers)
-        await control.write(codec.encode(m.Hello(m.VERSION, liveness, inspectable)))
+        await control.write(
+            codec.encode(hello := m.Hello(m.VERSION, liveness, inspectable, probing))
+        )
         welcome = await control.expect(m.Welcome)
         heartbeat = await Socket.open(
             address, m.HEARTBEAT_PATH, headers | {m.HEARTBEAT_HEADER: welcome.key}
         )
         contact = m.Contact("127.0.0.1", 1, "kernel/host", "")
         fields = {"host": f"node-{pid // 8}", "pid": pid, "contact": contact} | task
-        return cls(control, heartbeat, m.MemberInfo(**fields), liveness)
+        return cls(control, heartbeat, m.MemberInfo(**fields), hello)
 
     def _beat(self) -> None:
         elapsed = round((time.monotonic() - self._formed) * 1e6)
@@ -143,6 +150,9 @@ class SimulatedMember:
         totals = m.Totals(elapsed, in_calls, in_calls * 3 // 4, self.calls, elapsed)
         beat = codec.encode(m.Beat(self.generation_id, self.positions, totals))
         self._sending = asyncio.create_task(self.heartbeat.write(beat))
+        if time.monotonic() >= self._next_probe:
+            self._next_probe += min(self._liveness / 4, 2)
+            self._probing = asyncio.create_task(self.control.write(b""))
         self._timer = asyncio.get_running_loop().call_later(self._period, self._beat)
 
     async def send(self, message: m.Message) -> None:
@@ -155,7 +165,7 @@ class SimulatedMember:
         formed = await self.control.expect(m.Formed)
         self.generation_id, self.calls = formed.generation_id, 0
         self._formed = time.monotonic()
-        self._period = min(self._liveness / 4, max(1, formed.beat))
+        self._period = min(self._liveness / 4, max(0.4, formed.beat))
         return formed
 
     async def arrive(self, signature: str = "barrier()", value: bytes | None = None) -> None:

@@ -6,7 +6,7 @@ import struct
 import msgspec
 import pytest
 
-from gangline_coord.protocol import codec, limits
+from gangline_coord.protocol import codec, limits, probing
 from gangline_coord.protocol import messages as m
 from gangline_coord.server import guard
 from tests.support import fuzz
@@ -80,8 +80,8 @@ async def test_the_largest_value_is_exchanged(address, gang):
 
 
 @pytest.mark.parametrize("connection", ["control", "heartbeat"])
-async def test_losing_either_connection_is_a_death(address, gang, connection):
-    a, b = await gang(address)
+async def test_losing_either_connection_is_the_death_of_an_old_member(address, gang, connection):
+    a, b = await gang(address, probing=False)
     getattr(b, connection).abort()
     ended = await a.control.expect(m.Ended)
     assert (ended.reason, ended.rank) == ("died", 1)
@@ -89,7 +89,7 @@ async def test_losing_either_connection_is_a_death(address, gang, connection):
 
 
 async def test_a_leave_counts_even_if_the_heartbeat_connection_closes_first(address, gang):
-    a, b = await gang(address)
+    a, b = await gang(address, probing=False)
     b.heartbeat.transport.close()
     await b.send(m.Leave(b.generation_id, {0: 0}))
     b.control.transport.close()
@@ -109,6 +109,27 @@ async def test_a_frozen_member_is_told_on_the_connection_that_it_keeps(address, 
     for each in (other, member):
         await each.join("g", 2)
     assert (await member.formed()).generation == 1
+
+
+async def test_heartbeats_move_to_a_later_connection_and_never_back(address):
+    control = await Socket.open(address, m.CONTROL_PATH)
+    await control.write(codec.encode(m.Hello(m.VERSION, 10, probing=True)))
+    key = {m.HEARTBEAT_HEADER: (await control.expect(m.Welcome)).key}
+    first, late, chosen, unused = [
+        await Socket.open(address, m.HEARTBEAT_PATH, key) for _ in "1234"
+    ]
+    beat = codec.encode(m.Beat(0, []))
+    await chosen.write(beat)
+    assert await chosen.read() == probing.ACK
+    await late.write(beat)
+    for replaced in (first, late):
+        with pytest.raises(ConnectionResetError):
+            await replaced.read()
+    unused.abort()
+    await control.write(b"")
+    assert await control.read() == probing.ACK
+    await chosen.write(b"")  # the member gives up
+    await until_closed(control)
 
 
 async def test_a_heartbeat_connection_needs_a_key_that_is_not_in_use(address):
