@@ -20,7 +20,7 @@ from tests.support.hosts import Host
 
 PLAIN, TLS, BASELINE = "plain", "TLS", "baseline"
 LOOPBACK_SIZES = (8, 64 << 10, SIZE)
-NOISE = 1.05  # a build that is timed against itself differs by up to this much
+NOISE = 1.05  # allowed for, against the baseline
 
 Times = dict[str, float]  # seconds, by way
 

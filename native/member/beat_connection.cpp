@@ -52,7 +52,7 @@ void BeatConnection::lose(const std::exception& error) {
 void BeatConnection::dial() {
   const Seconds left = liveness_ - silence_;
   until_dial_ =
-      left > Seconds() ? std::max(left / 2, kShortestPause) : std::max(liveness_ / 4, kUsualPause);
+      left > Seconds() ? std::max(left / 2, kShortestPause) : std::max(liveness_ / 2, kUsualPause);
   if (!current_ && !trouble_.empty()) until_dial_ = std::min(until_dial_, kUsualPause);
   if (attempts_.size() == kMostAttempts) attempts_.pop_front();
   try {

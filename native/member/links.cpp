@@ -228,7 +228,7 @@ std::vector<Flow> Links::flows(bool waiting) {
   for (auto& channel : channels_) {
     if (waiting && channel->asleep.wants) {
       flows.push_back(channel->asleep);
-    } else if (channel->sent) {
+    } else if (channel->received) {  // a dialler that waits for the GIL is no broken link
       flows.push_back({channel->peer, channel->sent, channel->received, 0});
     } else {
       continue;

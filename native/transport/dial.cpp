@@ -121,9 +121,11 @@ Fd reach(const Dial& dial, const Addresses& addresses, Seconds timeout) {
   const Seconds again = std::max(2 * kHeadStart, timeout / 20);
   const addrinfo* next = addresses.get();
   for (bool first_round = true, timed_out = false; timeout > Seconds();) {
-    if (first_round || (timed_out && !race.has_connected())) race.add(*next);
-    first_round &= next->ai_next != nullptr;
-    next = next->ai_next ? next->ai_next : addresses.get();
+    if (first_round || (timed_out && !race.has_connected())) {
+      race.add(*next);
+      first_round &= next->ai_next != nullptr;
+      next = next->ai_next ? next->ai_next : addresses.get();
+    }
     const Seconds wait = std::min(first_round ? kHeadStart : again, timeout);
     const auto began = Clock::now();
     if (Fd socket = race.wait(wait)) return socket;

@@ -33,7 +33,15 @@ from gangline._control.errors import JoinError
 from gangline._control.settings import Settings
 from gangline._control.spawn import open_listener, start_coordinator
 from gangline_coord.protocol.access import is_loopback, this_machine
-from gangline_coord.protocol.folder import BEAT, LAUNCHER, VERSION, Folder, Head, Record
+from gangline_coord.protocol.folder import (
+    BEAT,
+    LAUNCHER,
+    TLS_VERSION,
+    VERSION,
+    Folder,
+    Head,
+    Record,
+)
 from gangline_coord.protocol.threads import call_in_thread
 
 T = TypeVar("T")
@@ -202,7 +210,7 @@ def _start(settings: Settings, folder: Folder, head: Head | None, embargo: float
     with open_listener(everywhere if hosts else loopback) as listener:
         old = head.record if head else None
         record = Record(
-            version=VERSION,
+            version=TLS_VERSION if settings.tls or (old and old.tls) else VERSION,
             lineage=old.lineage if old else secrets.token_hex(8),
             token=secrets.token_urlsafe(24),
             machine=this_machine(),
@@ -213,7 +221,6 @@ def _start(settings: Settings, folder: Folder, head: Head | None, embargo: float
             rolls=old.rolls if old else {},
             lease=2 * settings.liveness if hosts else 0.0,
             embargo=embargo,
-            tls=settings.tls or bool(old and old.tls),  # one member that asks is enough
         )
         claimed = folder.claim(head, record, beat=0)
         if claimed is None:

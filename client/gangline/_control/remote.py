@@ -261,6 +261,8 @@ class Remote(Session):
     def _describe_loss(self, connection: Connection) -> str:
         if connection.unanswered:
             how = f"has not answered for {coordinator_timeout(self.settings):g} s"
+            if trouble := connection.endpoint.heartbeat.trouble:
+                how += f" (a heartbeat connection failed: {trouble.decode(errors='replace')!r})"
         else:
             how = "has closed the connection"
         return f"the coordinator at {self.settings.address} {how}"

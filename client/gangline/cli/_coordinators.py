@@ -81,7 +81,7 @@ def ask(
         return answer or kind([])
 
     targets = list(_targets(address, token_file, tls_ca))
-    with ThreadPoolExecutor(len(targets)) as threads:
+    with ThreadPoolExecutor(len(targets) or 1) as threads:
         futures = [threads.submit(fetch, target) for target in targets]
     result: Answers[_Answer] = Answers()
     shown: set[tuple[str, str]] = set()
@@ -110,10 +110,13 @@ def ask(
 def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) -> Iterator[Target]:
     from gangline._control.address import with_tls
     from gangline._control.registry import find_entries
+    from gangline._control.settings import wants_tls
 
     try:
         token = read_token(token_file)
-        named = with_tls(address or _DEFAULT_ADDRESS, False, tls_ca) if tls_ca else address
+        named = address or _DEFAULT_ADDRESS
+        if tls_ca or (address and wants_tls()):
+            named = with_tls(named, wants_tls(), tls_ca)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     found: dict[str, Target] = {}
@@ -121,13 +124,13 @@ def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) 
     for entry in sorted(find_entries(), key=lambda entry: entry.group is not None):
         target = Target(entry.address, entry.token, set(), entry.pid)
         found.setdefault(entry.address, target).groups.add(entry.group)
-    named = named or _DEFAULT_ADDRESS
     known = found.pop(named, None)
     if not address:
         yield from found.values()
     if known and known.token and not token_file:
         token = known.token  # GANGLINE_TOKEN may have been left in this shell for another job
-    yield Target(named, token)
+    if address or not wants_tls():  # the default address is in the clear
+        yield Target(named, token)
 
 
 def _explain(target: Target, error: Exception) -> str:

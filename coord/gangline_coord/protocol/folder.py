@@ -54,6 +54,7 @@ import msgspec
 SCHEME = "file://"
 PREFIX = ".gangline"  # of every directory that holds a head and its records
 VERSION = 1
+TLS_VERSION = 2  # so that a member that knows no TLS does not send the token in the clear
 BEAT = 0.2  # seconds between a coordinator's renames of the head
 LAUNCHER = "launcher"  # the role in which `gangline run` itself is a member
 
@@ -88,7 +89,11 @@ class Record(msgspec.Struct, frozen=True):
     rolls: dict[str, Roll] = {}  # by group
     lease: float = 0.0  # seconds for which it goes on without the folder; 0 for no limit
     embargo: float = 0.0  # seconds for which its predecessor's generations may still run
-    tls: bool = False  # it has a certificate that goes with its token
+
+    @property
+    def tls(self) -> bool:
+        """Whether the coordinator has a certificate, which then goes with its token."""
+        return self.version == TLS_VERSION
 
 
 class Head(NamedTuple):
@@ -195,7 +200,7 @@ class Folder:
                 record = msgspec.json.decode(file.read(), type=Record)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
-        return record if record.version == VERSION else None
+        return record if record.version in (VERSION, TLS_VERSION) else None
 
     def _move(self, old: Head, new: Head) -> bool:
         target = os.path.join(self._heads, new.name)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import struct
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from ..protocol import limits, probing
 
@@ -10,6 +12,7 @@ MAX_QUEUED = 1000  # messages that may wait for a member to read them
 CLOSE_WITHIN = 5.0  # seconds for a closed connection to take its last bytes
 QUIET_STEPS = 5  # of `probing.STEP`, after which a connection gets a keepalive
 
+_SLICE = 128 << 10  # bytes that are encrypted at once
 _BINARY, _CLOSE, PONG = 0x82, 0x88, 0x8A  # the first bytes of frames that are whole messages
 
 _log = logging.getLogger("gangline.coordinator")
@@ -35,31 +38,58 @@ _CLOSE_FRAME = frame((1000).to_bytes(2), _CLOSE)
 
 
 class Sender:
-    """It never waits, so a slow reader cannot stall the rest."""
+    """It never waits, so a slow reader cannot stall the rest. `drain` waits for the transport."""
 
-    __slots__ = ("_inflow", "_queued", "_quiet", "_transport")
+    __slots__ = ("_drain", "_feeder", "_inflow", "_queued", "_quiet", "_transport", "_waiting")
 
-    def __init__(self, transport: asyncio.Transport) -> None:
+    def __init__(self, transport: asyncio.Transport, drain: Callable[[], Awaitable[None]]) -> None:
         self._transport = transport
+        self._drain = drain if transport.get_extra_info("sslcontext") else None
         self._queued = 0
         self._quiet = 0  # steps since the last acknowledgement
         self._inflow: probing.Inflow | None = None
+        self._waiting: list[memoryview] = []  # for `_feed`
+        self._feeder: asyncio.Task[None] | None = None
 
     def write(self, data: bytes) -> None:
         transport = self._transport
         if transport.is_closing():
             return
-        unsent = transport.get_write_buffer_size()
+        unsent = self._unsent()
         self._queued = self._queued + 1 if unsent else 0
         if self._queued > MAX_QUEUED or unsent > limits.MAX_EXCHANGE + limits.MAX_MESSAGE:
             _log.warning("dropped a member that had stopped reading")
             transport.abort()
+        elif self._drain and (self._waiting or len(data) > _SLICE):
+            if not self._waiting:
+                self._feeder = asyncio.create_task(self._feed(self._drain))
+            self._waiting.append(memoryview(data))
         else:
             transport.write(data)
 
+    def _unsent(self) -> int:
+        buffered = self._transport.get_write_buffer_size()
+        return buffered + sum(map(len, self._waiting)) if self._waiting else buffered
+
+    async def _feed(self, drain: Callable[[], Awaitable[None]]) -> None:
+        """Hands a TLS transport its bytes a slice at a time.
+
+        Such a transport encrypts all that it is given at once. The values of an exchange, which a
+        plain one shares among all members, would take a copy for each, and stall the event loop.
+        """
+        with suppress(ConnectionError):
+            while self._waiting and not self._transport.is_closing():
+                self._transport.write(self._waiting[0][:_SLICE])
+                await drain()
+                await asyncio.sleep(0)
+                self._waiting[0] = self._waiting[0][_SLICE:]
+                if not self._waiting[0]:
+                    del self._waiting[0]
+        self._waiting.clear()
+
     def acknowledge(self) -> None:
         # A member's probes go on while it reads a long message, and their answers could pile up.
-        if not self._queued or not self._transport.get_write_buffer_size():
+        if not (self._queued and self._unsent()):
             self.write(_ACK)
         self._quiet, self._inflow = 0, None
 
@@ -70,14 +100,18 @@ class Sender:
             return
         self._inflow = self._inflow or probing.Inflow(self._transport.get_extra_info("socket"))
         pouring = self._inflow.is_pouring()
-        due = pouring or self._quiet % QUIET_STEPS == 0
-        if due and not self._transport.get_write_buffer_size():
+        if (pouring or self._quiet % QUIET_STEPS == 0) and not self._unsent():
             self.write(_ACK if pouring else _KEEPALIVE)
 
     def close(self) -> None:
         transport = self._transport
-        if not transport.is_closing():
+        if transport.is_closing():
+            return
+        if self._waiting and self._feeder:
+            self._feeder.add_done_callback(lambda _: self.close())
+        else:
             transport.write(_CLOSE_FRAME)
             transport.close()
-            if transport.get_write_buffer_size():
-                asyncio.get_running_loop().call_later(CLOSE_WITHIN, transport.abort)
+        # TLS would also wait for the peer's own goodbye.
+        if self._drain or transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(CLOSE_WITHIN, transport.abort)

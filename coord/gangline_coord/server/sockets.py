@@ -25,9 +25,9 @@ class _Socket(web.WebSocketResponse):
 
     async def open(self, request: web.Request) -> Sender:
         transport = request.transport
-        await self.prepare(request)
+        writer = await self.prepare(request)
         assert transport is not None
-        self._sender = Sender(transport)
+        self._sender = Sender(transport, writer.drain)
         return self._sender
 
     async def next(self) -> bytes | None:

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,6 +123,20 @@ def test_every_kind_of_call_works_over_encrypted_links_and_beside_shared_memory(
     assert gang(3, member, hosts="aab", **secure) == [3] * 3
 
 
+def test_a_large_exchange_is_not_encrypted_whole_for_every_member_at_once(gang, authority):
+    def member(group):
+        return [value[-1] for value in group.exchange(bytes([group.rank]) * (4 << 20))]
+
+    def peak(process):
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
+    with coordinator(*authority.flags("127.0.0.1")) as server:
+        before = peak(server)
+        assert gang(8, member, address=server.address, tls_ca=authority.file) == [[*range(8)]] * 8
+        assert peak(server) - before < 6 * (8 * 4 << 20)  # a copy for each would make 8 more
+
+
 def test_a_link_changes_its_key_and_goes_on(gang, secure):
     def member(group):
         return sum(group.all_reduce(step) for step in range(17_000))
@@ -188,6 +203,8 @@ def test_tls_that_is_asked_for_never_gives_way_to_the_clear(gang, authority, tmp
     monkeypatch.setenv("GANGLINE_TLS", "1")
     with pytest.raises(ValueError, match="in the clear"):
         gangline.join(gang.address, size=1)
+    status, output = command("status", "--address", gang.address)
+    assert status == 2 and "TLS is asked for" in output
     with gangline.join() as alone:
         assert alone.size == 1
 

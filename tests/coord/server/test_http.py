@@ -97,6 +97,6 @@ async def test_an_embedded_server_blames_nobody_and_leaves_nothing_when_it_stops
     assert asyncio.all_tasks() == before
     for member in members:
         with pytest.raises(ConnectionResetError):
-            await member.control.read()
+            await member.control.expect(m.Ended)
     with pytest.raises(ConnectionRefusedError):
         await SimulatedMember.connect(address)
