@@ -1,13 +1,14 @@
 # Each target makes the virtual environment that it needs. PYTHON picks the interpreter.
 PYTHON ?= python3
 VENV ?= .venv
+NEWEST_PYTHON := 3.15
 BIN := $(VENV)/bin
 NATIVE := $(wildcard native/CMakeLists.txt native/*/ native/*/*.?pp)
 FORMATTED := $(wildcard native/*/*.?pp tests/native/*.?pp bench/model/*.?pp bench/model/*/*.?pp)
 ENGINE := $(VENV)/.built
 INTEL_MPI := $(if $(filter x86_64,$(shell uname -m)),intel-mpi)
 
-.PHONY: demo test test-all test-all-packages lint sanitize gpu bench clean
+.PHONY: demo test test-all test-all-packages lint sanitize wheels portability gpu bench clean
 
 demo: $(ENGINE) $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
@@ -24,7 +25,7 @@ test-all: $(ENGINE) test-all-packages
 	$(BIN)/pytest -m "slow and not background"; status=$$?; \
 	wait $$! || status=1; cat $(VENV)/background.log; exit $$status
 
-test-all-packages: $(addprefix $(VENV)/.has-,peers $(INTEL_MPI) test spark pyspark ray lightgbm test-all)
+test-all-packages: $(addprefix $(VENV)/.has-,peers $(INTEL_MPI) test spark pyspark ray lightgbm wheels test-all)
 
 lint: $(ENGINE) $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -39,9 +40,36 @@ bench: $(ENGINE) $(addprefix $(VENV)/.has-,peers plot $(INTEL_MPI))
 # The engine's own tests and fuzzers under AddressSanitizer with UBSan, then under ThreadSanitizer.
 sanitize:
 	for kinds in address,undefined thread; do \
-	  cmake -S native -B build/$$kinds -DGANGLINE_SANITIZE=$$kinds && \
+	  cmake -S native -B build/$$kinds -DGANGLINE_TESTS=ON -DGANGLINE_SANITIZE=$$kinds && \
 	  cmake --build build/$$kinds --parallel $$(nproc) && build/$$kinds/engine_tests || exit; \
 	done
+
+# The sdist and this processor's manylinux wheels, in dist/. It needs micromamba.
+wheels: $(VENV)/.has-wheels
+	PATH="$(abspath $(BIN)):$$PATH" packaging/wheels.sh dist
+
+# Each of these takes minutes. They need Debian's clang, g++-aarch64-linux-gnu and qemu-user, and
+# micromamba.
+portability: portability-clang portability-arm portability-newest portability-oldest
+
+portability-clang:
+	CXX=clang++ cmake -S native -B build/clang -DGANGLINE_TESTS=ON -DGANGLINE_WERROR=ON
+	cmake --build build/clang --parallel $$(nproc) && build/clang/engine_tests
+
+portability-arm:
+	CXX=aarch64-linux-gnu-g++ cmake -S native -B build/arm -DGANGLINE_TESTS=ON -DGANGLINE_WERROR=ON
+	cmake --build build/arm --parallel $$(nproc)
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/arm/openssl --platform linux-aarch64 --channel conda-forge openssl
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH=build/arm/openssl/lib build/arm/engine_tests
+
+portability-newest:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/newest --channel conda-forge python=$(NEWEST_PYTHON)
+	$(MAKE) test PYTHON=build/newest/bin/python VENV=.venv-newest
+
+portability-oldest: | $(BIN)/pip
+	mkdir -p build
+	$(call requirements,toml["project"]["dependencies"]) | sed 's/>=/==/' >build/oldest.txt
+	PIP_CONSTRAINT=$(CURDIR)/build/oldest.txt $(MAKE) test VENV=.venv-oldest
 
 # For a GPU machine with no network: it uses the packages that PYTHON already has. It turns CUDA IPC
 # on, which is otherwise off.
@@ -55,7 +83,7 @@ gpu:
 	$(PYTHON) -m bench.gpu
 
 clean:
-	rm -rf build dist $(VENV)
+	rm -rf build dist $(VENV) .venv-newest .venv-oldest
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -72,7 +100,7 @@ $(VENV)/.has-tools: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(ENGINE): $(VENV)/.has-tools $(NATIVE)
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/editable --editable .
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=$(VENV)/build --editable .
 	touch $@
 
 # The packages of one extra. Asking pip for ".[extra]" would also build the project again.

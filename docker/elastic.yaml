@@ -31,7 +31,7 @@ spec:
         runAsNonRoot: true
       containers:
         - name: coordinator
-          image: gangline:0.1.0
+          image: gangline:0.2.0
           env:
             - name: GANGLINE_TOKEN
               valueFrom:

@@ -30,7 +30,7 @@ spec:
         runAsNonRoot: true
       initContainers:
         - name: coordinator
-          image: gangline:0.1.0
+          image: gangline:0.2.0
           restartPolicy: Always # which makes it a sidecar
           env:
             - name: GANGLINE_TOKEN
@@ -44,7 +44,7 @@ spec:
             failureThreshold: 30
       containers:
         - name: worker
-          image: gangline:0.1.0
+          image: gangline:0.2.0
           command: [python, /opt/gangline/worker.py]
           env:
             - name: GANGLINE_ADDRESS

@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.21)
 project(gangline LANGUAGES CXX)
 
 option(GANGLINE_WERROR "Treat warnings as errors" OFF)
-set(GANGLINE_SANITIZE "" CACHE STRING "Build the engine's tests, and no module, with these sanitizers")
+option(GANGLINE_TESTS "Build the engine's tests, and no module" OFF)
+set(GANGLINE_SANITIZE "" CACHE STRING "Build those tests with these sanitizers")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -14,7 +15,7 @@ find_package(Threads REQUIRED)
 
 # A small call passes through many short functions in many files, so they are inlined at link
 # time.
-if(NOT GANGLINE_SANITIZE)
+if(NOT GANGLINE_TESTS AND CMAKE_BUILD_TYPE STREQUAL Release)
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   add_compile_options(-fno-plt)
@@ -32,9 +33,11 @@ target_precompile_headers(engine PRIVATE <algorithm> <array> <atomic> <chrono> <
                           <deque> <functional> <list> <map> <memory> <mutex>
                           <optional> <span> <string> <thread> <vector>)
 
-if(GANGLINE_SANITIZE)
-  set(SANITIZE -O1 -g1 -fsanitize=${GANGLINE_SANITIZE} -fno-sanitize-recover=all)
-  target_compile_options(engine PUBLIC ${SANITIZE} -D_GLIBCXX_ASSERTIONS)
+if(GANGLINE_TESTS)
+  if(GANGLINE_SANITIZE)
+    set(SANITIZE -fsanitize=${GANGLINE_SANITIZE} -fno-sanitize-recover=all)
+  endif()
+  target_compile_options(engine PUBLIC -O1 -g1 ${SANITIZE} -D_GLIBCXX_ASSERTIONS)
   target_link_options(engine PUBLIC ${SANITIZE})
   file(GLOB TEST_SOURCES CONFIGURE_DEPENDS ../tests/native/*.cpp)
   add_executable(engine_tests ${TEST_SOURCES})
@@ -44,17 +47,20 @@ if(GANGLINE_SANITIZE)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumPy
+             ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS python/arrays.cpp python/calls.cpp
-                    python/device.cpp python/module.cpp python/sites.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS python/arrays.cpp
+                    python/calls.cpp python/device.cpp python/module.cpp python/sites.cpp)
 # nanobind's own sources are made to be compiled as one file, which takes far less time.
-if(TARGET nanobind-static)
-  set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-endif()
+foreach(library nanobind-static nanobind-static-abi3)
+  if(TARGET ${library})
+    set_target_properties(${library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+endforeach()
 # The GPU's kernel is compiled when it is first needed, so the module carries its source.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS reduce/elements.hpp reduce/merge.cu)
 file(READ reduce/elements.hpp ELEMENTS)

@@ -22,6 +22,12 @@ Dtype integer(size_t bytes, bool is_unsigned) {
   return Dtype(int(Dtype::i8) + 2 * std::countr_zero(bytes) + is_unsigned);
 }
 
+bool is_named(PyTypeObject* type, std::initializer_list<std::string_view> names) {
+  const nb::object name = nb::steal(PyType_GetName(type));
+  if (!name.is_valid()) throw nb::python_error();
+  return std::ranges::count(names, text_of(name.ptr())) > 0;
+}
+
 std::optional<Dtype> dtype_of(PyArrayObject* array) {
   const int type = PyArray_TYPE(array);
   if (PyTypeNum_ISINTEGER(type))
@@ -29,8 +35,10 @@ std::optional<Dtype> dtype_of(PyArrayObject* array) {
   if (auto found = std::ranges::find(kNumpyTypes, type); found != kNumpyTypes.end()) {
     return Dtype(found - kNumpyTypes.begin());
   }
-  const std::string_view name = PyArray_DESCR(array)->typeobj->tp_name;
-  return name.ends_with("bfloat16") ? std::optional(Dtype::bf16) : std::nullopt;
+  static int bfloat16 = NPY_NOTYPE;  // its number, once it has been seen
+  if (type != bfloat16 && !is_named(PyArray_DESCR(array)->typeobj, {"bfloat16"})) return {};
+  bfloat16 = type;
+  return Dtype::bf16;
 }
 
 bool add_numpy(PyArrayObject* array, Call& call, ArenaVector<View>& views) {
@@ -82,8 +90,7 @@ struct Torch {
 } torch;
 
 void find_torch(PyObject* object) {
-  const std::string_view name = Py_TYPE(object)->tp_name;
-  if (name != "Tensor" && name != "Parameter") return;
+  if (!is_named(Py_TYPE(object), {"Tensor", "Parameter"})) return;
   PyObject* found = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
   if (!found) return;
   const nb::handle module(found);
@@ -100,7 +107,7 @@ void find_torch(PyObject* object) {
 }
 
 bool is_true(PyObject* method, PyObject* tensor) {
-  PyObject* answer = PyObject_CallOneArg(method, tensor);
+  PyObject* answer = PyObject_Vectorcall(method, &tensor, 1, nullptr);
   if (!answer) throw nb::python_error();
   return nb::steal(answer).is(Py_True);
 }
@@ -148,6 +155,14 @@ nb::object numpy_array(PyArray_Descr* dtype, std::span<const int64_t> shape, std
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+}
+
+std::string_view text_of(PyObject* value) {
+  Py_ssize_t size;
+  const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+  if (text) return {text, size_t(size)};
+  PyErr_Clear();
+  return {};
 }
 
 bool is_torch_tensor(PyObject* object) {

@@ -11,6 +11,9 @@ namespace nb = nanobind;
 
 void import_numpy();
 
+// Empty unless `value` is a string of valid Unicode.
+std::string_view text_of(PyObject* value);
+
 // Adds a view of a numpy array or a PyTorch CPU tensor to `views`. Returns false for any other
 // object, which Python code must first convert to one of those.
 bool add_view(PyObject*, Call&, ArenaVector<View>& views);

@@ -25,11 +25,6 @@ std::string repr(PyObject* value) { return nb::repr(value).c_str(); }
 std::string class_of(nb::handle value) { return nb::str(value.type().attr("__name__")).c_str(); }
 bool is_list(nb::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
 
-std::string_view text_of(PyObject* value) {
-  if (!PyUnicode_Check(value) || !PyUnicode_IS_ASCII(value)) return {};
-  return {static_cast<const char*>(PyUnicode_DATA(value)), size_t(PyUnicode_GET_LENGTH(value))};
-}
-
 int64_t integer(PyObject* value, const char* name) {
   const Py_ssize_t number = PyNumber_AsSsize_t(value, nullptr);  // clips one that is too large
   if (number != -1 || !PyErr_Occurred()) return number;
@@ -246,10 +241,10 @@ bool PythonCall::add_views(nb::handle x, nb::handle out) {
   auto add = [this](nb::handle given, ArenaVector<View>& views, nb::object& held) {
     if (!is_list(given)) return add_view(given.ptr(), *this, views);
     held = nb::tuple(given);  // a copy, so that no other thread can take the arrays away
-    const size_t count = PyTuple_GET_SIZE(held.ptr());
+    const size_t count = PyTuple_Size(held.ptr());
     views.reserve(count);
     for (size_t i = 0; i < count; ++i) {
-      if (!add_view(PyTuple_GET_ITEM(held.ptr(), i), *this, views)) return false;
+      if (!add_view(PyTuple_GetItem(held.ptr(), i), *this, views)) return false;
     }
     return true;
   };

@@ -1,10 +1,8 @@
 #include "python/sites.hpp"
 
-#include <nanobind/nanobind.h>
-
 #include <array>
 
-namespace nb = nanobind;
+#include "python/arrays.hpp"
 
 namespace gangline {
 namespace {
@@ -16,7 +14,7 @@ constexpr Py_ssize_t kLongestText = 160;  // characters; the protocol has a limi
 // One instruction of one function. It keeps the code object alive, so that no other gets its
 // address.
 struct Site {
-  PyCodeObject* code;
+  PyObject* code;
   int instruction;
   const std::string* text;  // null for a library's frame
 };
@@ -25,11 +23,29 @@ struct Site {
 std::array<Site, kSlots> sites;
 size_t site_count = 0;
 
-bool is_library(PyFrameObject* frame) {
-  const nb::object globals = nb::steal(PyFrame_GetGlobals(frame));
-  PyObject* name = PyDict_GetItemString(globals.ptr(), "__name__");
-  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
-  const std::string module = PyUnicode_AsUTF8(name) + std::string(".");
+// The stable ABI has these two only as attributes, which take longer.
+#ifdef Py_LIMITED_API
+int instruction_of(nb::handle frame) {
+  static PyObject* const name = PyUnicode_InternFromString("f_lasti");
+  return PyLong_AsLong(nb::getattr(frame, name).ptr());
+}
+
+nb::object caller_of(nb::handle frame) {
+  static PyObject* const name = PyUnicode_InternFromString("f_back");
+  nb::object caller = nb::getattr(frame, name);
+  return caller.is_none() ? nb::object() : caller;
+}
+#else
+int instruction_of(nb::handle frame) { return PyFrame_GetLasti((PyFrameObject*)frame.ptr()); }
+
+nb::object caller_of(nb::handle frame) {
+  return nb::steal((PyObject*)PyFrame_GetBack((PyFrameObject*)frame.ptr()));
+}
+#endif
+
+bool is_library(nb::handle frame) {
+  const nb::object name = frame.attr("f_globals").attr("get")("__name__");
+  const std::string module = std::string(text_of(name.ptr())) + ".";
   for (const char* package : {"gangline._ops.", "gangline.aio.", "gangline.elastic.",
                               "gangline.torch.", "torch.", "asyncio.", "contextlib."}) {
     if (module.starts_with(package)) return true;
@@ -38,25 +54,25 @@ bool is_library(PyFrameObject* frame) {
 }
 
 // cloudpickle takes the file's name out of a function's code, and leaves it in its globals.
-nb::object file_of(PyFrameObject* frame, PyCodeObject* code) {
-  const nb::object name = nb::borrow(code->co_filename);
+nb::object file_of(nb::handle frame) {
+  const nb::object name = frame.attr("f_code").attr("co_filename");
   if (!name.equal(nb::str("<dynamic-code>"))) return name;
-  return nb::steal(PyFrame_GetGlobals(frame)).attr("get")("__file__", name);
+  return frame.attr("f_globals").attr("get")("__file__", name);
 }
 
-const std::string* describe(PyFrameObject* frame, PyCodeObject* code) {
+const std::string* describe(nb::handle frame) {
   const nb::str whole =
       nb::str("{}:{} in {}")
-          .format(file_of(frame, code), PyFrame_GetLineNumber(frame), nb::handle(code->co_name));
+          .format(file_of(frame), frame.attr("f_lineno"), frame.attr("f_code").attr("co_name"));
   const nb::object end = whole[nb::slice(nb::int_(-kLongestText), nb::none(), nb::none())];
   return new std::string(nb::bytes(end.attr("encode")("utf-8", "replace")).c_str());
 }
 
 // Returns null if the site is new, and the table is full.
-const Site* find(PyFrameObject* frame) {
-  PyCodeObject* code = PyFrame_GetCode(frame);
+const Site* site_of(nb::handle frame) {
+  auto* code = (PyObject*)PyFrame_GetCode((PyFrameObject*)frame.ptr());
   Py_DECREF(code);  // the frame holds it
-  const int instruction = PyFrame_GetLasti(frame);
+  const int instruction = instruction_of(frame);
   auto slot = [&]() -> Site& {
     size_t index = (reinterpret_cast<uintptr_t>(code) >> 4) * 31 + instruction;
     for (;; ++index) {
@@ -66,7 +82,7 @@ const Site* find(PyFrameObject* frame) {
   };
   if (Site& known = slot(); known.code) return &known;
   if (site_count >= kMostSites) return nullptr;
-  const std::string* text = is_library(frame) ? nullptr : describe(frame, code);
+  const std::string* text = is_library(frame) ? nullptr : describe(frame);
   // That may have run a finalizer, and so another thread, which may have changed the table.
   if (site_count++ >= kMostSites) return nullptr;
   Py_INCREF(code);
@@ -83,10 +99,9 @@ const std::string* calling_site() {
   nb::object frame = nb::steal(PyObject_Vectorcall(get_frame, &one, 1, nullptr));
   if (!frame.is_valid()) PyErr_Clear();  // a thread was started with that method as its function
   for (int depth = 0; frame.is_valid() && depth < kMostFrames; ++depth) {
-    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const Site* site = find(raw);
+    const Site* site = site_of(frame);
     if (!site || site->text) return site ? site->text : nullptr;
-    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    frame = caller_of(frame);
   }
   return nullptr;
 }
