@@ -27,6 +27,8 @@ from types import SimpleNamespace as Names
 
 import numpy as np
 
+from gangline_coord.protocol.memory_file import memory_file
+
 state = Names(
     contexts=set(),
     unstuck=threading.Event(),
@@ -270,7 +272,7 @@ def _map(file):
 
 
 def _malloc(size):
-    file = os.memfd_create("window")
+    file = memory_file("window")
     os.ftruncate(file, size)
     _files[address := _map(file)] = file
     return address
@@ -309,7 +311,7 @@ extern "C" void launch(void (*kernel)(long, long, long), int wide, int high, int
 
 
 def _compile(program, options):
-    program.file = os.memfd_create("kernels")
+    program.file = memory_file("kernels")
     defined = [option for option in options if option.startswith(("-D", "--std"))]
     command = ["c++", "-w", "-O1", "-ffp-contract=off", "-fPIC", "-shared", "-nostdlib", *defined]
     command += ["-xc++", "-", "-o", f"/proc/{os.getpid()}/fd/{program.file}"]

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from gangline_coord.protocol.access import this_machine
+from gangline_coord.protocol.memory_file import memory_file
 
 _NAME = "gangline-job"
 
@@ -30,7 +31,7 @@ class Entry(msgspec.Struct, frozen=True):
 def registered(address: str, token: str | None, group: str | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):  # a job that cannot be listed can still run
-            file = os.memfd_create(_NAME)
+            file = memory_file(_NAME)
             stack.callback(os.close, file)
             os.fchmod(file, 0o400)
             entry = Entry(address, token, group, this_machine(), os.getpid())

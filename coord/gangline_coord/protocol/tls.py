@@ -13,6 +13,8 @@ import ssl
 from pathlib import Path
 from typing import NoReturn
 
+from .memory_file import memory_file
+
 # The certificate is public, and would let anybody try out tokens at leisure.
 SHORTEST_TOKEN = 20
 
@@ -69,7 +71,7 @@ def check_pinning_token(token: str | None) -> str:
 
 def pinned_server_context(token: str | None) -> ssl.SSLContext:
     # `ssl` loads keys only from files, and this one is never on a disk.
-    with open(os.memfd_create("gangline-key"), "wb", buffering=0) as file:
+    with open(memory_file("gangline-key"), "wb", buffering=0) as file:
         file.write(_issue(check_pinning_token(token), to_server=True))
         return server_context(f"/proc/self/fd/{file.fileno()}", None)
 

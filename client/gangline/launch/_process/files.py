@@ -5,6 +5,8 @@ import os
 import tempfile
 from typing import IO
 
+from gangline_coord.protocol.memory_file import memory_file
+
 
 def fill_standard_descriptors() -> None:
     """Puts /dev/null in the place of a standard descriptor that is closed, as by `>&-`.
@@ -21,4 +23,4 @@ def unnamed_file() -> IO[bytes]:
     fill_standard_descriptors()
     with contextlib.suppress(OSError):
         return tempfile.TemporaryFile()
-    return open(os.memfd_create("gangline"), "w+b")
+    return open(memory_file("gangline"), "w+b")

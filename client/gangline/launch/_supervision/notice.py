@@ -7,6 +7,8 @@ it needs no writable folder, and is gone with the launcher however that ends.
 import os
 from typing import Self
 
+from gangline_coord.protocol.memory_file import memory_file
+
 NOTICE_VARIABLE = "GANGLINE_NOTICE"
 
 
@@ -14,7 +16,7 @@ class Notice:
     path: str
 
     def __enter__(self) -> Self:
-        self._file = os.memfd_create("gangline-notice")
+        self._file = memory_file("gangline-notice")
         self.path = f"/proc/{os.getpid()}/fd/{self._file}"
         return self
 
