@@ -112,7 +112,7 @@ void run_collective(Context& context, Call& call) {
 }
 
 const View& allocate(Call& call, Dtype dtype, std::span<const int64_t> shape) {
-  Result& result = call.results.emplace_back(View(call.arena, nullptr, dtype, shape), nullptr);
+  Result& result = call.results.emplace_back(Result{{call.arena, nullptr, dtype, shape}, nullptr});
   if (!call.device) result.memory.reset(allocate_on_host(result.view.size));
   result.view.data = call.device ? call.device->allocate(result.view) : result.memory.get();
   if (call.device) call.device->await_ready();  // the memory's last user may still be at work

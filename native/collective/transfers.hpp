@@ -26,6 +26,8 @@ class Transfers {
  private:
   template <class Transfer>
   struct Stream {
+    Stream(int peer, Operand moved) : rank(peer), operand(moved) {}
+
     int rank;
     Operand operand;
     std::optional<ArrayPayload> payload{};  // once it is under way

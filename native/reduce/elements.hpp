@@ -109,8 +109,8 @@ struct Operator {
     if constexpr (op == Op::sum) return a + b;
     if constexpr (op == Op::mean) return a * left_share + b * right_share;
     if constexpr (op == Op::prod) return a * b;
-    if constexpr (op == Op::min) return (a < b) | (a != a) ? a : b;
-    if constexpr (op == Op::max) return (a > b) | (a != a) ? a : b;
+    if constexpr (op == Op::min) return ((a < b) | (a != a)) ? a : b;
+    if constexpr (op == Op::max) return ((a > b) | (a != a)) ? a : b;
   }
 
   template <class T>

@@ -38,11 +38,11 @@ struct Direction {
   // As much of `head` and `body` as the stripe holds, and the byte after it if they go further.
   struct Message {
     Message(Direction& direction, Bytes head, Bytes body) {
-      size_t left = direction.left;
+      size_t room = direction.left;
       for (Bytes part : {head, body}) {
-        const size_t size = std::min(part.size(), left);
+        const size_t size = std::min(part.size(), room);
         if (size) slots[count++] = part_of(part.first(size));
-        left -= size;
+        room -= size;
       }
       if (head.size() + body.size() > direction.left) slots[count++] = {&direction.next, 1};
     }

@@ -20,6 +20,12 @@
 namespace gangline {
 
 std::vector<std::pair<const char*, void (*)()>>& tests();
+
+// A test throws this if the system lacks what it needs.
+struct Skipped {
+  const char* why;
+};
+
 [[noreturn]] void fail_test(const char* file, int line, const char* condition);
 
 inline constexpr Secret kSecret{12, 34};

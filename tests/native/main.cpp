@@ -15,7 +15,7 @@ std::vector<std::pair<const char*, void (*)()>>& gangline::tests() {
 
 int main(int count, char** arguments) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);  // so that a crash shows which test it was in
-  int passed = 0, failed = 0;
+  int passed = 0, failed = 0, skipped = 0;
   for (auto [name, test] : tests()) {
     if (count > 1 && !std::strstr(name, arguments[1])) continue;
     std::printf("%s: ", name);
@@ -25,11 +25,14 @@ int main(int count, char** arguments) {
       test();
       std::printf("%.1f s\n", Seconds(Clock::now() - start).count());
       ++passed;
+    } catch (const Skipped& skip) {
+      std::printf("skipped: %s\n", skip.why);
+      ++skipped;
     } catch (const std::exception& error) {
       std::printf("FAILED: %s\n", error.what());
       ++failed;
     }
   }
-  std::printf("%d passed, %d failed\n", passed, failed);
+  std::printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
   return failed > 0 || passed == 0;
 }

@@ -1,5 +1,6 @@
 // Buffers that a member of the same host reads straight from the sender's memory.
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "calls.hpp"
@@ -22,6 +23,12 @@ struct Ends {
   Borrower borrower;
 };
 
+void need_cross_memory() {
+  if (process_vm_readv(getpid(), nullptr, 0, nullptr, 0, 0) < 0) {
+    throw Skipped{"there is no process_vm_readv, as under qemu"};
+  }
+}
+
 }  // namespace
 
 // No coordinator tells the receiver that the sender has failed, so only the withdrawal can.
@@ -38,6 +45,7 @@ TEST(a_buffer_whose_call_has_failed_is_never_received) {
 }
 
 TEST(bytes_that_are_withdrawn_while_they_are_read_are_not_taken) {
+  need_cross_memory();
   Ends ends;
   Values lent{1, 2, 3, 4}, copy(2);
   ends.lender.lend(std::as_bytes(std::span(lent)), std::nullopt);
@@ -67,6 +75,7 @@ TEST(a_copier_that_was_bypassed_tries_both_ways_and_each_copies_any_alignment) {
 }
 
 TEST(a_process_with_another_stamp_is_not_read) {
+  need_cross_memory();
   uint64_t word = 7;
   Ends ends({uintptr_t(&word), 7});
   EXPECT(ends.lender.can_lend(Receipt::kCopied));

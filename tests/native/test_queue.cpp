@@ -11,18 +11,18 @@ namespace gangline {
 namespace {
 
 // A real heartbeat thread, which reports on one generation every millisecond. Its server takes the
-// upgrade and then reads nothing, so the thread also dials again.
+// upgrade and then answers nothing, so after half of `liveness` the thread dials again.
 struct Follower {
-  explicit Follower(std::shared_ptr<Generation> generation)
+  Follower(std::shared_ptr<Generation> generation, Seconds liveness)
       : listener(listen_on_loopback(port)),
-        heartbeat({"127.0.0.1", port, "GET", "", ""}, Seconds(0.004)),
+        heartbeat({"127.0.0.1", port, "GET", "", ""}, liveness),
         server(accept_one(listener)) {
     const std::string_view answer = "HTTP/1.1 101 OK\r\n\r\n";
     ::send(server.get(), answer.data(), answer.size(), MSG_NOSIGNAL);
     heartbeat.follow(std::move(generation), Seconds(0.001));
   }
 
-  int port;
+  int port = 0;
   Fd listener;
   Heartbeat heartbeat;
   Fd server;
@@ -92,7 +92,7 @@ TEST(each_call_sees_the_result_of_the_one_before) {
 
 TEST(subgroups_close_while_the_heartbeat_reads_them_and_leave_nothing_behind) {
   Gang gang("aab");
-  const Follower follower(gang.generations[0]);
+  const Follower follower(gang.generations[0], Seconds(600));
   const size_t descriptors = count_entries("/proc/self/fd");
   constexpr unsigned kRounds = 60;
   gang.each([](Communicator& world) {
@@ -154,7 +154,7 @@ TEST(closing_the_generation_at_any_moment_ends_every_call) {
   const std::string placements[] = {"aa", "ab", "aaa", "abc", "aab"};
   for (unsigned round = 0; round < 100; ++round) {
     Gang gang(placements[round % std::size(placements)]);
-    const Follower follower(gang.generations[0]);
+    const Follower follower(gang.generations[0], Seconds(0.004));
     const std::jthread closer([&] {
       std::this_thread::sleep_for(std::chrono::microseconds(8 * round * round));
       gang.close();

@@ -39,6 +39,17 @@ def test_results_come_in_rank_order_and_array_arguments_are_writable(ray):
     assert results == [(0, {}, 6), (1, {}, 6), (2, {}, 6)]
 
 
+def test_one_switch_encrypts_a_job(ray):
+    def add(group):
+        return group._session._connection.tls, group.all_reduce(1)
+
+    def elastic():
+        return gangline.elastic.run(lambda group, _: add(group), gangline.elastic.State())
+
+    assert gangline.ray.run(add, 2, tls=True) == [(True, 2)] * 2
+    assert gangline.ray.run_elastic(elastic, 2, tls=True) == [(True, 2)] * 2
+
+
 def test_the_rerun_after_a_kill_gives_the_bits_and_gpus_of_an_undisturbed_run(ray):
     def train(group, victim):
         x = np.random.default_rng(group.rank).normal(size=1000)

@@ -10,6 +10,7 @@ import pytest
 
 import gangline
 from gangline.launch._coordinator.status_client import fetch_status
+from tests.support.certificates import Authority
 from tests.support.gang import coordinator
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180), pytest.mark.usefixtures("spark")]
@@ -34,6 +35,21 @@ def by_value(request):
 def wait_until(condition):
     while not condition():
         time.sleep(0.05)
+
+
+def test_a_job_is_encrypted_by_one_switch_or_by_its_address(tmp_path):
+    def report(group):
+        print("hello")
+        yield batch(tls=[group._session._connection.tls], total=[group.all_reduce(1)])
+
+    authority = Authority(tmp_path)
+    with coordinator(*authority.flags("127.0.0.1")) as server:
+        for how in ({"tls": True}, {"address": server.address, "tls_ca": authority.file}):
+            lines = {}
+            rows = gangline.spark.transform(
+                report, 2, schema="tls boolean, total long", on_output=lines.__setitem__, **how
+            )
+            assert (rows.collect(), lines) == ([(True, 2)] * 2, {0: "hello", 1: "hello"})
 
 
 def test_only_the_last_attempts_rows_come_and_no_retry_of_sparks_calls_fn(spark, tmp_path):

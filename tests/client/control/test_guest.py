@@ -171,7 +171,9 @@ def interrupt_at(step):
 
     def profile(frame, event, argument):
         # Python runs signal handlers as a function starts, and as a built-in one returns.
-        if event in ("call", "c_return") and next(steps) == step:
+        # Newer versions also report a lock's `__enter__`, which is theirs to make safe.
+        entering = event == "c_return" and argument.__name__ == "__enter__"
+        if event in ("call", "c_return") and not entering and next(steps) == step:
             raise KeyboardInterrupt
 
     return profile

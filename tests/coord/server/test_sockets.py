@@ -18,7 +18,7 @@ class Raw(bytes):
 
 
 HELLO = codec.encode(m.Hello(m.VERSION, 10))
-NESTED = b"\x82\xa4type\xa5Usage\xa1x" + b"\x91" * 100_000 + b"\xc0"
+NESTED = b"\x82\xa4type\xa5Usage\xa1x" + b"\x91" * 4_000_000 + b"\xc0"
 TEXT = Raw(struct.pack("!BBI", 0x81, 0x85, 0) + b"hello")
 TOO_LARGE = Raw(struct.pack("!BBQI", 0x82, 0xFF, limits.MAX_MESSAGE + 2, 0))  # only the header
 
