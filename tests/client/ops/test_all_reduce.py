@@ -91,6 +91,9 @@ def test_views_leave_their_neighbours_untouched(gang):
         assert swapped.tolist() == [0, 2, 4]
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="its DLPack arrays are read-only"
+)
 def test_buffers_and_dlpack_objects_are_reduced_in_place(gang):
     class Foreign:
         def __init__(self):
