@@ -94,8 +94,8 @@ bool fits(const Rule& rule, const Layout& layout, int members, size_t bytes) {
 
 Algorithm choose(Task task, const Layout& layout, int members, size_t bytes) {
   const std::span<const Rule> rules = kRules[size_t(task)];
-  if (const auto forced = forced_algorithm.load(std::memory_order_relaxed)) {
-    if (std::ranges::count(rules, *forced, &Rule::algorithm)) return *forced;
+  if (const auto forced = forced_algorithm.load(std::memory_order_relaxed); forced != kNotForced) {
+    if (std::ranges::count(rules, forced, &Rule::algorithm)) return forced;
   }
   auto suits = [&](const Rule& rule) { return fits(rule, layout, members, bytes); };
   return std::ranges::find_if(rules, suits)->algorithm;

@@ -37,7 +37,8 @@ Algorithm choose(Task, const Layout&, int members, size_t bytes);
 // How many rails share an all-reduce between hosts. With none, the leaders do all the work.
 int rails_for(const Layout&, size_t bytes);
 
-// For tests and for the model: if set, this is used for every task that has it, at every size.
-inline std::atomic<std::optional<Algorithm>> forced_algorithm{std::nullopt};
+// For tests and for the model: a forced one is used for every task that has it, at every size.
+inline constexpr Algorithm kNotForced{UINT8_MAX};
+inline std::atomic<Algorithm> forced_algorithm = kNotForced;
 
 }  // namespace gangline

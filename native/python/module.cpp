@@ -182,8 +182,7 @@ void bind_endpoint(nb::module_& module) {
 void force_algorithm(const std::string& name) {
   const auto found = std::ranges::find(kAlgorithmNames, name);
   if (found == kAlgorithmNames.end() && !name.empty()) throw nb::value_error("no such algorithm");
-  forced_algorithm =
-      name.empty() ? std::nullopt : std::optional(Algorithm(found - kAlgorithmNames.begin()));
+  forced_algorithm = name.empty() ? kNotForced : Algorithm(found - kAlgorithmNames.begin());
 }
 
 template <size_t N>

@@ -39,7 +39,7 @@ std::set<size_t> counts_for(const Gang& gang, Kind kind) {
 // Forces each algorithm in turn.
 void with_each_algorithm(const std::function<void()>& body) {
   struct Reset {
-    ~Reset() { forced_algorithm = std::nullopt; }
+    ~Reset() { forced_algorithm = kNotForced; }
   } reset;
   for (size_t algorithm = 0; algorithm < kAlgorithmNames.size(); ++algorithm) {
     forced_algorithm = Algorithm(algorithm);
@@ -75,7 +75,7 @@ TEST(every_algorithm_at_every_size) {
     Gang gang(hosts);
     with_each_algorithm([&] {
       gang.each([](Communicator& world) {
-        for (unsigned variant = 7 * unsigned(*forced_algorithm.load()); Kind kind : kCollectives) {
+        for (unsigned variant = 7 * unsigned(forced_algorithm.load()); Kind kind : kCollectives) {
           for (size_t count : {0, 1, 9, 3000, 26'001}) {
             collective(world.members, kind, count, ++variant)->run(world);
           }
@@ -93,7 +93,7 @@ TEST(the_double_tree_for_every_count_and_over_three_chunks) {
       collective(world.members, Kind::all_reduce, count, hosts.size())->run(world);
     });
   }
-  forced_algorithm = std::nullopt;
+  forced_algorithm = kNotForced;
 }
 
 // Each member's value is the same everywhere, and the weights of a running mean must add up.
