@@ -8,7 +8,8 @@ FORMATTED := $(wildcard native/*/*.?pp tests/native/*.?pp bench/model/*.?pp benc
 ENGINE := $(VENV)/.built
 INTEL_MPI := $(if $(filter x86_64,$(shell uname -m)),intel-mpi)
 
-.PHONY: demo test test-all test-all-packages lint sanitize wheels portability gpu bench clean
+.PHONY: demo test test-all test-all-packages lint sanitize wheels gpu bench clean
+.PHONY: portability $(addprefix portability-,clang arm newest oldest)
 
 demo: $(ENGINE) $(VENV)/.has-demo
 	$(BIN)/python examples/digits.py
