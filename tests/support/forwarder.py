@@ -1,6 +1,7 @@
-"""A TCP forwarder on loopback that records what passes, and can drop, delay or change it."""
+"""A TCP forwarder on loopback that records what passes, and can drop, delay, change or reset it."""
 
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -18,6 +19,7 @@ class Flow:
     source: socket.socket
     target: socket.socket
     seen: bytearray = field(default_factory=bytearray)
+    is_reset: bool = False
 
 
 class Forwarder:
@@ -40,6 +42,16 @@ class Forwarder:
             with each, suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
+    def reset(self):
+        """Ends every open connection with a reset. New ones are still accepted."""
+        flows = list(self.flows)
+        for flow in flows:
+            flow.is_reset = True
+        for flow in flows:
+            with suppress(OSError):
+                flow.source.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                flow.source.shutdown(socket.SHUT_RD)  # wakes its reader, which closes it
+
     def has_seen(self, text):
         return any(text in flow.seen for flow in self.flows)
 
@@ -60,7 +72,9 @@ class Forwarder:
                 if (edited := self.edit(flow, data)) is not None:
                     flow.target.sendall(edited)
                 flow.seen += data
-        if self.edit(flow, b"") is not None:
+        if flow.is_reset:
+            flow.source.close()
+        elif self.edit(flow, b"") is not None:
             with suppress(OSError):
                 flow.target.shutdown(socket.SHUT_RDWR)
 

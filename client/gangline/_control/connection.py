@@ -117,7 +117,7 @@ async def connect(settings: Settings, address: str, token: str | None) -> AsyncI
             connection = _start_threads(settings, server, control, headers, welcome)
             stack.callback(connection.endpoint.close)
             await _await_heartbeat(connection.endpoint)
-        # A certificate is for a name, so only without one can the address be made numeric.
+        # `gangline status` gets the IP address, unless it needs the name to verify a certificate.
         found = (
             server
             if server.tls and not server.pinned

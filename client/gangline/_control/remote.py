@@ -247,7 +247,8 @@ class Remote(Session):
                     self._handle(connection, await connection.receive())
         finally:
             self._connection = None
-            # After a Leave, this could overtake it. Otherwise the coordinator may not know yet.
+            # The coordinator may not have seen the loss, so report it on the heartbeat connection.
+            # A member that is leaving does not, since that report could arrive before its Leave.
             if connection.probing and not self._leaving.is_set():
                 connection.endpoint.give_up()
             if self.membership:

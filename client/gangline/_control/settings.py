@@ -96,7 +96,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return f"Settings(address={self.address!r}, group={self.group!r}, ...)"  # not the token
 
 
-# The last two are read apart, since they are set for a whole shell and make no group of their own.
+# `tls` and `tls_ca` are left out. Their variables may be set for a whole shell, where a script that
+# has no other setting must still run as a group of one.
 _NAMES = ("address", *(name for name in Options.__annotations__ if name not in ("tls", "tls_ca")))
 
 _WHAT_TO_SET = (

@@ -113,10 +113,10 @@ def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) 
     from gangline._control.settings import wants_tls
 
     try:
-        token = read_token(token_file)
+        token, tls = read_token(token_file), wants_tls()
         named = address or _DEFAULT_ADDRESS
-        if tls_ca or (address and wants_tls()):
-            named = with_tls(named, wants_tls(), tls_ca)
+        if tls_ca or (address and tls):
+            named = with_tls(named, tls, tls_ca)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     found: dict[str, Target] = {}
@@ -129,7 +129,7 @@ def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) 
         yield from found.values()
     if known and known.token and not token_file:
         token = known.token  # GANGLINE_TOKEN may have been left in this shell for another job
-    if address or not wants_tls():  # the default address is in the clear
+    if address or not tls:  # the default address has no TLS, and would be sent the token
         yield Target(named, token)
 
 

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
 from gangline.launch import check_arguments
-from gangline.launch._runners.attempts import retry
+from gangline.launch._runners.attempts import check_min_size, retry
 from gangline.launch._runners.driver import Access, Driver
 from gangline.spark._attempt import Job
 from gangline.spark._cluster import find_cluster
@@ -97,8 +97,7 @@ def _make_job(
 ) -> Job:
     check_arguments(fn, n, args)
     least = n if min_size is None else min_size
-    if not isinstance(least, int) or not 1 <= least <= n:
-        raise ValueError(f"min_size must be a whole number from 1 to n ({n}), not {least!r}")
+    check_min_size(least, n)
     if not isinstance(slot_timeout, int | float) or not slot_timeout >= 0:
         raise ValueError(f"slot_timeout must be 0 or more seconds, not {slot_timeout!r}")
     if on_output is not None and not callable(on_output):

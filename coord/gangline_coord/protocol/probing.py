@@ -10,8 +10,8 @@ WebSocket pings itself. So the signs of life are messages, which only the two en
 Only an `ACK` shows that both directions work. `KEEPALIVE` is for proxies, which would otherwise
 close the connections of a member that is stopped or holds the GIL.
 
-A probe and its answer may have to wait behind a large exchange. So while bytes pour in, the
-coordinator sends `ACK` unasked, and the member counts them as one.
+A probe and its answer may have to wait behind a large exchange. So a coordinator that is receiving
+a large message sends `ACK` unasked, and a member that is receiving one takes that for an `ACK`.
 """
 
 import socket

@@ -38,7 +38,10 @@ _CLOSE_FRAME = frame((1000).to_bytes(2), _CLOSE)
 
 
 class Sender:
-    """It never waits, so a slow reader cannot stall the rest. `drain` waits for the transport."""
+    """Writes frames to one member and never waits, so a slow reader cannot stall the rest.
+
+    `drain` waits until the transport has room again. Only `_feed` uses it, in a task of its own.
+    """
 
     __slots__ = ("_drain", "_feeder", "_inflow", "_queued", "_quiet", "_transport", "_waiting")
 

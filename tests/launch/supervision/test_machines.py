@@ -1,20 +1,16 @@
 """Launchers that come and go while a job runs. Each stands for a machine."""
 
-import contextlib
-import itertools
 import os
 import re
 import signal
-import socket
-import struct
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 
 from gangline.elastic import load_checkpoint
 from tests.support.folder_job import coordinators
+from tests.support.forwarder import Forwarder
 
 pytestmark = pytest.mark.slow
 
@@ -42,46 +38,9 @@ def machine(launch, server):
     return machine
 
 
-class Forwarder:
-    """Passes connections on to the coordinator, and can reset all that are open."""
-
-    def __init__(self, target):
-        host, _, port = target.rpartition(":")
-        self._target, self._sockets = (host, int(port)), []
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def reset(self):
-        doomed, self._sockets = self._sockets, []
-        for each in doomed:
-            with contextlib.suppress(OSError):
-                each.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-                each.shutdown(socket.SHUT_RD)  # wakes its reader, which closes it
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-        self.reset()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                pair = self._listener.accept()[0], socket.create_connection(self._target)
-                self._sockets += pair
-                for ends in itertools.permutations(pair):
-                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
-
-    def _copy(self, source, sink):
-        with source, contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RD)
-
-
 @pytest.fixture
 def forwarder(server):
-    with contextlib.closing(Forwarder(server.address)) as forwarder:
+    with Forwarder(server.address) as forwarder:
         yield forwarder
 
 

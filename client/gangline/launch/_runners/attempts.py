@@ -39,6 +39,16 @@ def check_arguments(fn: object, n: object, args: object) -> None:
         raise TypeError(f"args must be a tuple, such as (x,), not {type(args).__name__}")
 
 
+def check_max_restarts(max_restarts: object) -> None:
+    if not isinstance(max_restarts, int) or max_restarts < 0:
+        raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
+
+
+def check_min_size(min_size: object, n: int) -> None:
+    if not isinstance(min_size, int) or not 1 <= min_size <= n:
+        raise ValueError(f"min_size must be a whole number from 1 to n ({n}), not {min_size!r}")
+
+
 def run_attempts(
     start: _Start,
     *,
@@ -75,8 +85,7 @@ def run_attempts(
 
 def retry(run: Callable[[Attempt], _T | GroupAborted], driver: Driver, max_restarts: int) -> _T:
     """Calls `run` for each attempt, until it returns something other than a failure's cause."""
-    if not isinstance(max_restarts, int) or max_restarts < 0:
-        raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
+    check_max_restarts(max_restarts)
     # The platform starts and stops the tasks together, so to the policy an attempt is one task.
     role = Role(command=[], max_restarts=max_restarts)
     policy = Policy(job_of_gang(role, [(1, 0)]))

@@ -97,7 +97,7 @@ class Driver:
 
     def __init__(self, host: str, advertise: str | None, access: Access) -> None:
         self._tls = wants_tls(access.tls)
-        address, token = _check(access), access.token
+        address, token = _check(access, self._tls), access.token
         self.job_id = secrets.token_hex(4)
         self._host, self._advertise = host, advertise
         self._address = address
@@ -140,7 +140,7 @@ class Driver:
             request(self._address, self._token, FAILURE_PATH, object, timeout=1.0, body=failure)
 
 
-def _check(access: Access) -> str | None:
+def _check(access: Access, tls: bool) -> str | None:
     """Returns the address, with any `tls_ca` in it."""
     address, token = access.address, access.token
     if not isinstance(token, str | None):
@@ -160,7 +160,7 @@ def _check(access: Access) -> str | None:
             f"address must be the HOST:PORT of `gangline serve`, not the folder {address!r}: "
             "a folder's coordinator runs in one of the tasks, and would be stopped with them"
         )
-    return with_tls(address, wants_tls(access.tls), access.tls_ca)
+    return with_tls(address, tls, access.tls_ca)
 
 
 def _reach(address: str, token: str | None, group: str, timeout: float) -> None:

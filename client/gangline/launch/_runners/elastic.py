@@ -17,6 +17,7 @@ from gangline._control.errors import GanglineError, GroupAborted, GroupFinished
 from gangline.launch._coordinator.group_view import LABEL_VARIABLE, GroupView, follow_job
 from gangline.launch._job.environment import LATE_VARIABLE, inherited_liveness
 from gangline.launch._job.model import Role, job_of_gang
+from gangline.launch._runners.attempts import check_max_restarts, check_min_size
 from gangline.launch._runners.driver import Attempt, Driver
 from gangline.launch._runners.task import Outcome, raised
 from gangline.launch._supervision.events import Exited, Seen, Start
@@ -74,10 +75,8 @@ def run_elastic_job(
 
     `reserve` is called with each attempt's number. The end of its block must kill all the tasks.
     """
-    if not isinstance(min_size, int) or not 1 <= min_size <= size:
-        raise ValueError(f"min_size must be a whole number from 1 to n ({size}), not {min_size!r}")
-    if not isinstance(max_restarts, int) or max_restarts < 0:
-        raise ValueError(f"max_restarts must be a whole number, 0 or more, not {max_restarts!r}")
+    check_min_size(min_size, size)
+    check_max_restarts(max_restarts)
     policy = Policy(job_of_gang(Role([], max_restarts=max_restarts), [(size, 0)], min_size))
     policy.begin(driver.job_id)
     survived: list[str] = []  # the failures that the job has gone on from
