@@ -325,11 +325,13 @@ def test_a_launcher_makes_its_own_certificate(tmp_path, no_coordinator_is_left, 
             assert status == 2 and "20 or more random characters" in output
 
 
-def test_a_function_runs_encrypted():
+@pytest.mark.parametrize("tls", [True, False])
+def test_a_function_is_encrypted_as_its_argument_says_whatever_the_variable(monkeypatch, tls):
     def member(group):
         return group._session._connection.tls, group.all_reduce(1)
 
-    assert gangline.run(member, 2, tls=True) == [(True, 2)] * 2
+    monkeypatch.setenv("GANGLINE_TLS", str(int(not tls)))
+    assert gangline.run(member, 2, tls=tls) == [(tls, 2)] * 2
 
 
 def test_a_folders_next_coordinator_is_encrypted_too(gang, tmp_path, no_coordinator_is_left):

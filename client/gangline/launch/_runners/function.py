@@ -18,6 +18,7 @@ from typing import IO, Any, TypeVar
 
 from gangline._control.cores import count_cores
 from gangline._control.errors import GroupAborted
+from gangline._control.settings import TLS_VARIABLE
 from gangline.launch._job.discovery import reserve_devices
 from gangline.launch._job.environment import LaunchContext, task_environment
 from gangline.launch._job.model import MAX_TASKS, Job, Role, TaskSpec, job_of_gang
@@ -65,13 +66,16 @@ def run(
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(f"fn and args cannot be sent to other processes: {error}") from error
         work.flush()
-        start = functools.partial(_attempt, job, devices, work)
+        # The argument overrides the variable in the tasks too.
+        inherited = os.environ if tls is None else os.environ | {TLS_VARIABLE: str(tls)}
+        start = functools.partial(_attempt, job, devices, inherited, work)
         return run_attempts(start, max_restarts=max_restarts, tls=tls)
 
 
 def _attempt(
     job: Job,
     devices: Mapping[TaskSpec, Devices],
+    inherited: Mapping[str, str],
     work: IO[bytes],
     settings: dict[str, Any],
     frozen: Callable[[], GroupAborted | None],
@@ -96,7 +100,7 @@ def _attempt(
             outcome_file = stack.enter_context(unnamed_file())
             fds = (work.fileno(), outcome_file.fileno())
             command = [*job.roles[task.role].command, *map(str, fds)]
-            env = task_environment(os.environ, job, context, task, attempt)
+            env = task_environment(inherited, job, context, task, attempt)
             cpus = devices[task].get("cpu", ())
             outcome_files[TaskProcess(task, command, env, exits.put, cpus=cpus, pass_fds=fds)] = (
                 outcome_file
