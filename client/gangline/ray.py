@@ -14,7 +14,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -61,7 +61,7 @@ def run(
     def start(settings: dict[str, Any], frozen: _Frozen) -> Iterator[Outcome]:
         with job.reserve(settings["generation"]) as actors:
             for rank in range(n):
-                actors.call("run", rank, settings | {"size": n})
+                actors.run(rank, settings | {"size": n})
             while actors.busy:
                 if outcomes := actors.wait(1.0):
                     yield from outcomes
@@ -187,6 +187,22 @@ def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
     return min(int(round(node.get(kind, 0) / amount, 4)) for kind, amount in bundle.items())
 
 
+class _Replacement(NamedTuple):
+    """Ray may take a minute to give up on a silent node, and until then it sends a replacement to
+    the bundle there. One that is lost with that node before it has run is no further failure."""
+
+    variables: dict[str, str]
+    node: str  # where its bundle was when it was asked for
+    started: Any  # the answer to the actor's first call
+
+    def was_stranded(self) -> bool:
+        try:
+            ray.get(self.started)
+        except ray.exceptions.RayError:
+            return not any(node["Alive"] for node in ray.nodes() if node["NodeID"] == self.node)
+        return False
+
+
 class _Actors:
     """The actors of one attempt. A task's slot is the index of its bundle, and its first rank."""
 
@@ -201,19 +217,28 @@ class _Actors:
         )(_TaskActor)
         self._actors: dict[int, Any] = {}  # by slot
         self._answers: dict[int, Any] = {}  # those that have yet to come
+        self._used: set[int] = set()  # the slots that have had an elastic task
+        self._replacements: dict[int, _Replacement] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._answers)
 
-    def call(self, method: str, slot: int, argument: object) -> None:
-        """Calls a method of a new actor."""
-        strategy = PlacementGroupSchedulingStrategy(self._placement, slot)
-        actor = self._actors[slot] = self._class.options(scheduling_strategy=strategy).remote()
-        self._answers[slot] = getattr(actor, method).remote(self._work, slot, argument)
+    def run(self, rank: int, settings: dict[str, Any]) -> None:
+        self._answers[rank] = self._new_actor(rank).run.remote(self._work, rank, settings)
 
     def start(self, slot: int, variables: dict[str, str]) -> None:
-        self.call("run_elastic", slot, variables)
+        actor = self._new_actor(slot)
+        if slot in self._used:
+            node = ray.util.placement_group_table(self._placement)["bundles_to_node_id"][slot]
+            self._replacements[slot] = _Replacement(variables, node, actor.started.remote())
+        self._used.add(slot)
+        self._answers[slot] = actor.run_elastic.remote(self._work, slot, variables)
+
+    def _new_actor(self, slot: int) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(self._placement, slot)
+        self._actors[slot] = self._class.options(scheduling_strategy=strategy).remote()
+        return self._actors[slot]
 
     def kill(self, slot: int) -> None:
         self._answers.pop(slot, None)
@@ -227,12 +252,15 @@ class _Actors:
             return []
         ready, _ = ray.wait(list(self._answers.values()), timeout=timeout)
         slots = [slot for slot, answer in self._answers.items() if answer in ready]
-        return [self._outcome(slot) for slot in slots]
+        return [outcome for slot in slots if (outcome := self._outcome(slot))]
 
-    def _outcome(self, slot: int) -> Outcome:
+    def _outcome(self, slot: int) -> Outcome | None:
         try:
             outcome: Outcome = ray.get(self._answers.pop(slot))
         except ray.exceptions.RayError as error:
+            if (replacement := self._replacements.get(slot)) and replacement.was_stranded():
+                self.start(slot, replacement.variables)
+                return None
             cause = GroupAborted(
                 f"Ray lost rank {slot} before it returned",
                 generation=self._attempt,
@@ -246,6 +274,9 @@ class _Actors:
 
 class _TaskActor:
     """The actor that runs one task."""
+
+    def started(self) -> None:
+        """Its answer shows that the actor has run."""
 
     def run(self, work: bytes, rank: int, settings: dict[str, Any]) -> Outcome:
         return run_task(partial(_call, work), **settings, rank=rank, devices=_devices())

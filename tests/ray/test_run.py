@@ -131,19 +131,24 @@ def test_ray_client_runs_jobs_through_a_coordinator_elsewhere_which_shows_them(r
     from ray.util.client.server.server import serve
 
     script = """if True:
-        import sys, pytest, gangline
+        import os, sys, pytest, gangline
         from examples.local_ray import ray
 
+        def train(group, state):
+            group.barrier()
+            if (group.generation, group.rank) == (0, 1):
+                os._exit(1)
+            return group.all_reduce(1)
+
         def main():
-            state = gangline.elastic.State()
-            return gangline.elastic.run(lambda group, state: group.size, state)
+            return gangline.elastic.run(train, gangline.elastic.State())
 
         ray.util.connect(sys.argv[1])
         with pytest.raises(RuntimeError, match="behind Ray Client .* give the `address`"):
             gangline.ray.run(print, 1)
         there = {"address": sys.argv[2], "token": "secret"}
         assert gangline.ray.run(lambda group: group.all_reduce(1), 2, **there) == [2, 2]
-        assert gangline.ray.run_elastic(main, 1, **there) == [1]
+        assert gangline.ray.run_elastic(main, 2, max_restarts=1, **there) == [2, 2]
         """
     with (
         coordinator(env={"GANGLINE_TOKEN": "secret"}) as elsewhere,
@@ -157,7 +162,7 @@ def test_ray_client_runs_jobs_through_a_coordinator_elsewhere_which_shows_them(r
         finally:
             server.stop(0)
         groups = fetch_status(elsewhere.address, "secret", timeout=30).groups
-    assert sorted(group.history[-1].size for group in groups) == [1, 2]
+    assert sorted(group.history[-1].size for group in groups) == [2, 2]
 
 
 def elastic_task(faults, steps=6, **options):
