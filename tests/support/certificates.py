@@ -12,11 +12,12 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
-    def __init__(self, folder, name="authority"):
+    def __init__(self, folder, name="authority", parent=None):
         self._folder, self._name = Path(folder), name
         self._key = ec.generate_private_key(ec.SECP256R1())
         self.file = self._folder / f"{name}.pem"
-        self.file.write_bytes(self._sign(name, self._key, x509.BasicConstraints(True, None), 1))
+        signed = (parent or self)._sign(name, self._key, x509.BasicConstraints(True, None), 1)
+        self.file.write_bytes(signed)
 
     def issue(self, *hosts, days=1):
         """Returns the files of a server's certificate and key. Negative `days` have run out."""

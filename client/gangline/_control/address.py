@@ -80,8 +80,13 @@ def check_address(text: str, setting: str) -> None:
         Server.parse(text, setting)
 
 
-def with_tls(address: str, tls: bool, ca: str | os.PathLike[str] | None) -> str:
-    """Adds `ca` to an address. Raises ValueError if TLS is asked for, and would not be used."""
+def with_tls(
+    address: str, tls: bool, ca: str | os.PathLike[str] | None, default_ca: str = ""
+) -> str:
+    """Adds `ca` to an address. Raises ValueError if TLS is asked for, and would not be used.
+
+    `default_ca` does not ask for TLS, and serves only an address that has it.
+    """
     if folder_of(address) is not None:
         if ca:
             raise ValueError(f"tls_ca is for an {TLS_SCHEME} address; with a folder, set tls")
@@ -90,9 +95,11 @@ def with_tls(address: str, tls: bool, ca: str | os.PathLike[str] | None) -> str:
     if (tls or ca) and not server.tls:
         raise ValueError(
             f"TLS is asked for, but {address} would be reached in the clear; "
-            f"write {TLS_SCHEME}{server.authority}"
+            f"write {TLS_SCHEME}{server.authority}, or, if that coordinator is a launcher's own, "
+            "give the launcher --tls"
         )
-    return str(server.trusting(ca)) if ca else address
+    trusting = server.trusting(ca or default_ca)
+    return address if trusting is server else str(trusting)
 
 
 def folder_of(address: str) -> str | None:

@@ -94,7 +94,7 @@ def coordinator_timeout(settings: Settings) -> float:
 @asynccontextmanager
 async def connect(settings: Settings, address: str, token: str | None) -> AsyncIterator[Connection]:
     """Connects once. Raises OSError if a later try may succeed, and JoinError if none can."""
-    server = tls.with_default_ca(Server.parse(address))
+    server = Server.parse(address)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     async with AsyncExitStack() as stack:
         async with asyncio.timeout(coordinator_timeout(settings)):
@@ -135,6 +135,14 @@ async def _open_control(
         if response.connection and (transport := response.connection.transport):
             # A graceful close would wait for the peer, and TLS has to flush its goodbye first.
             stack.callback(transport.abort)
+        if (
+            response.status == 401
+            and token
+            and "Authorization" not in response.request_info.headers
+        ):
+            # aiohttp has followed a redirect to another server, and has kept the token from it.
+            other = response.url.origin()
+            raise WrongServer(f"{server.authority} redirects to {other}; give that as the address")
         await _explain_refusal(response)
 
     try:
@@ -157,7 +165,7 @@ async def _open_control(
         if isinstance(error, aiohttp.ClientResponseError):
             raise WrongServer(
                 f"{server.authority} is not a Gangline coordinator, or a proxy there does not pass "
-                f"WebSockets on: {error.message}"
+                f"WebSockets on: {error.message} (HTTP status {error.status})"
             ) from None
         raise ConnectionError(str(error)) from None
 

@@ -1,6 +1,5 @@
 """Makes one HTTP request to a coordinator."""
 
-from functools import partial
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -8,6 +7,7 @@ import msgspec
 
 from gangline._control.address import Server
 from gangline._control.locate import locate
+from gangline._control.settings import default_ca
 
 T = TypeVar("T")
 
@@ -62,17 +62,20 @@ def request(
         path += f"?{urlencode(given)}"
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-    server = Server.parse(address)
+    server = Server.parse(address).trusting(default_ca())
     try:
         context = tls.context_for(server, token)
     except ValueError as error:
         raise Untrusted(str(error)) from None
-    kind = partial(http.client.HTTPSConnection, context=context) if context else None
     try:
-        connection = (kind or http.client.HTTPConnection)(server.host, server.port, timeout=timeout)
+        connection = http.client.HTTPConnection(server.host, server.port, timeout=timeout)
     except http.client.InvalidURL as error:
         raise ValueError(str(error)) from None
     try:
+        connection.connect()
+        if context:  # `HTTPSConnection` would look for a name's final dot in the certificate
+            name = server.host.rstrip(".")
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=name)
         connection.request(method, path, data, headers)
         response = connection.getresponse()
         if response.status in (http.client.UNAUTHORIZED, http.client.FORBIDDEN):

@@ -117,7 +117,11 @@ def resolve(address: str | None, options: Options, env: Mapping[str, str] = os.e
     settings = _find(given, env)
     if settings.address is None:
         return settings
-    return replace(settings, address=with_tls(settings.address, tls, ca), tls=tls)
+    return replace(settings, address=with_tls(settings.address, tls, ca, default_ca(env)), tls=tls)
+
+
+def default_ca(env: Mapping[str, str] = os.environ) -> str:
+    return env.get(CA_VARIABLE, "").strip()
 
 
 def wants_tls(given: object = None, env: Mapping[str, str] = os.environ) -> bool:

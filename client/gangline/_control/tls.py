@@ -1,6 +1,5 @@
 """Picks the TLS settings for a coordinator's address, and explains why a handshake has failed."""
 
-import os
 import socket
 import ssl
 
@@ -16,16 +15,14 @@ _WRONG_NAME = (62, 64)
 # What its versions say of a server that answers in the clear.
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG")
 
+_EVERYWHERE = "give --tls on every machine of the job"
+
 
 def context_for(server: Server, token: str | None) -> ssl.SSLContext | None:
     """Raises ValueError for a `tls_ca` or a token that cannot be used."""
     if server.pinned:
         return tls.pinned_client_context(token)
-    return tls.client_context(with_default_ca(server).ca) if server.tls else None
-
-
-def with_default_ca(server: Server) -> Server:
-    return server.trusting(os.environ.get(CA_VARIABLE, "").strip())
+    return tls.client_context(server.ca) if server.tls else None
 
 
 def explain(server: Server, error: BaseException) -> str | None:
@@ -36,10 +33,15 @@ def explain(server: Server, error: BaseException) -> str | None:
     if not server.tls:
         if not _speaks_tls(server):
             return None
-        return f"{server.authority} speaks TLS; write the address as {TLS_SCHEME}{server.authority}"
+        return (
+            f"{server.authority} speaks TLS; write the address as {TLS_SCHEME}{server.authority}, "
+            f"or, if that coordinator is a launcher's own, {_EVERYWHERE}"
+        )
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"the certificate of {server.url} is refused: {_fault(server, error)}"
     reason = getattr(error, "reason", None) if isinstance(error, ssl.SSLError) else None
+    if reason in _NOT_TLS and server.pinned:
+        return f"{server.authority} does not speak TLS; {_EVERYWHERE}"
     if reason in _NOT_TLS:
         return (
             f"{server.authority} does not speak TLS; start the coordinator with --tls-cert and "
@@ -58,10 +60,11 @@ def _fault(server: Server, error: ssl.SSLCertVerificationError) -> str:
         return f"{why}. Renew it, or correct this machine's clock"
     if error.verify_code in _WRONG_NAME:
         return f"{why}. Give the address with a name that the certificate has"
-    trusted = with_default_ca(server).ca or "this system"
+    trusted = server.ca or "this system"
     return (
         f"it is not from an authority of {trusted} ({why}). "
-        f"Give the right authority's certificate as tls_ca, or in {CA_VARIABLE}"
+        f"Give the right authority's certificate as tls_ca, or in {CA_VARIABLE}. "
+        "The server must send any intermediate certificates after its own"
     )
 
 

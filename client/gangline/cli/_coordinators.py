@@ -108,10 +108,12 @@ def ask(
 
 
 def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) -> Iterator[Target]:
-    from gangline._control.address import with_tls
+    from gangline._control.address import TLS_SCHEME, with_tls
     from gangline._control.registry import find_entries
     from gangline._control.settings import wants_tls
 
+    if tls_ca and not address:
+        raise typer.BadParameter("--tls-ca is for an https:// --address")
     try:
         token, tls = read_token(token_file), wants_tls()
         named = address or _DEFAULT_ADDRESS
@@ -124,13 +126,22 @@ def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) 
     for entry in sorted(find_entries(), key=lambda entry: entry.group is not None):
         target = Target(entry.address, entry.token, set(), entry.pid)
         found.setdefault(entry.address, target).groups.add(entry.group)
-    known = found.pop(named, None)
+    # An encrypted job's entry says how to trust its coordinator, which the user need not repeat.
+    encrypted = (each for each in found if each.startswith(TLS_SCHEME))
+    same = next((each for each in encrypted if _host_and_port(each) == _host_and_port(named)), None)
+    known = found.pop(same or named, None)
+    if same and not tls_ca:
+        named = same
     if not address:
         yield from found.values()
     if known and known.token and not token_file:
         token = known.token  # GANGLINE_TOKEN may have been left in this shell for another job
-    if address or not tls:  # the default address has no TLS, and would be sent the token
+    if address or same or not tls:  # the default address would be sent the token in the clear
         yield Target(named, token)
+
+
+def _host_and_port(address: str) -> str:
+    return address.partition("#")[0].removeprefix("https://").removesuffix("/")
 
 
 def _explain(target: Target, error: Exception) -> str:

@@ -180,7 +180,7 @@ def run(
 
 def _read_flags(flags: Mapping[str, Any]) -> Translation:
     from gangline._control.address import check_address, with_tls
-    from gangline._control.settings import TLS_VARIABLE, wants_tls
+    from gangline._control.settings import TLS_VARIABLE, default_ca, wants_tls
     from gangline.launch._job.model import LaunchError
 
     for name, value in _given(flags).items():
@@ -197,7 +197,8 @@ def _read_flags(flags: Mapping[str, Any]) -> Translation:
         tls = wants_tls()
         if flags["address"] is not None:
             check_address(flags["address"], "--address")
-            flags = {**flags, "address": with_tls(flags["address"], tls, flags["tls_ca"])}
+            address = with_tls(flags["address"], tls, flags["tls_ca"], default_ca())
+            flags = {**flags, "address": address}
         elif flags["tls_ca"]:
             raise ValueError("--tls-ca is for an https:// --address; for other jobs, give --tls")
         translation = translate(flags)

@@ -32,6 +32,8 @@ def server_context(cert: str | Path, key: str | Path | None) -> ssl.SSLContext:
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise ValueError(f"{key or cert} does not have the key of {cert}") from None
+        if error.reason and error.reason.endswith(("_TOO_SMALL", "_TOO_WEAK")):
+            raise ValueError(f"OpenSSL finds {cert} too weak ({error.reason}); renew it") from None
         raise ValueError(f"{files} must have a certificate and its key, both as PEM") from None
     except OSError as error:
         raise ValueError(f"cannot read {files}: {error.strerror}") from None
@@ -55,6 +57,7 @@ def _client_context(authorities: str | None, _version: object) -> ssl.SSLContext
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authorities:
         context.load_verify_locations(authorities)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be an intermediate one
     else:
         context.load_default_certs()
     return context

@@ -44,6 +44,8 @@ async def serve(
             f"listening on {host or 'every address'} lets other machines in, so it needs a token. "
             "Set GANGLINE_TOKEN or --token-file, or pass --insecure on a network that you trust"
         )
+    if tls_cert == "":  # as from a shell variable that is not set
+        raise ValueError("--tls-cert is empty; give the file of a certificate")
     if tls_key and not tls_cert:
         raise ValueError("a TLS key needs its certificate; give --tls-cert too")
     context = server_context(tls_cert, tls_key) if tls_cert else None

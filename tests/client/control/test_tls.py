@@ -3,12 +3,14 @@
 import json
 import os
 import random
+import socket
 import ssl
 import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -241,7 +243,11 @@ def test_files_that_cannot_be_used_are_named(authority, secure, tmp_path):
     locked = tmp_path / "locked.key"
     command = ["openssl", "pkey", "-in", key, "-aes128", "-passout", "pass:word", "-out", locked]
     subprocess.run(command, check=True)
+    weak = tmp_path / "weak.pem"
+    command = ["openssl", "req", "-x509", "-nodes", "-newkey", "rsa:1024", "-subj", "/CN=weak"]
+    subprocess.run([*command, "-out", weak, "-keyout", tmp_path / "weak.key"], check=True)
     for files, words in {
+        (weak, tmp_path / "weak.key"): "too weak",
         (cert, tmp_path / "missing"): "cannot read .*No such file",
         (cert, None): "must have a certificate and its key",
         (cert, authority.issue("localhost")[1]): "does not have the key of",
@@ -249,6 +255,76 @@ def test_files_that_cannot_be_used_are_named(authority, secure, tmp_path):
     }.items():
         with pytest.raises(ValueError, match=words):
             server_context(*files)
+
+
+def test_an_empty_certificate_flag_does_not_mean_the_clear():
+    status, output = command("serve", "--port", 0, "--tls-cert", "", "--tls-key", "")
+    assert status == 1 and "--tls-cert is empty" in output
+
+
+def test_an_intermediate_authority_can_be_trusted_or_sent(authority, tmp_path):
+    intermediate = Authority(tmp_path, "intermediate", authority)
+    with coordinator(*intermediate.flags("127.0.0.1")) as server:
+        gangline.join(server.address, size=1, tls_ca=intermediate.file).close()
+        with pytest.raises(JoinError, match="must send any intermediate"):
+            gangline.join(server.address, size=1, tls_ca=authority.file)
+    cert, key = intermediate.issue("127.0.0.1")
+    cert.write_bytes(cert.read_bytes() + intermediate.file.read_bytes())
+    with coordinator("--tls-cert", cert, "--tls-key", key) as server:
+        gangline.join(server.address, size=1, tls_ca=authority.file).close()
+
+
+def test_a_name_may_end_with_a_dot(secure, monkeypatch):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *a, **k: resolve("127.0.0.1", *a, **k))
+    address = secure["address"].replace("127.0.0.1", "localhost.")
+    with gangline.join(**secure | {"address": address}, group="dot", size=1):
+        status = fetch_status(f"{address}#ca={secure['tls_ca']}", TOKEN, "dot", timeout=30)
+    assert [group.name for group in status.groups] == ["dot"]
+
+
+def test_a_relative_authority_outlasts_a_change_of_folder(secure, tmp_path, monkeypatch):
+    monkeypatch.chdir(secure["tls_ca"].parent)
+    monkeypatch.setenv("GANGLINE_TLS_CA", secure["tls_ca"].name)
+    monkeypatch.setenv("GANGLINE_TOKEN", TOKEN)
+    (script := tmp_path / "job.py").write_text("import os; os.chdir('/')" + SCRIPT)
+    status, output = command("run", "-n", 1, "--address", secure["address"], script)
+    assert (status, output.count("https:// 1")) == (0, 1), output
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GANGLINE_TLS_CA", os.path.relpath(secure["tls_ca"]))
+    address = gangline._control.settings.resolve(secure["address"], {"size": 1}).address
+    assert address == f"{secure['address']}#ca={secure['tls_ca']}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("timeout", "ending"), [(30, ""), (1, "has not answered for 1 s")])
+def test_a_launcher_takes_a_later_failure_of_tls_for_silence(secure, tmp_path, timeout, ending):
+    (ca := tmp_path / "ca.pem").write_bytes(secure["tls_ca"].read_bytes())
+    (script := tmp_path / "job.py").write_text(f"""if True:
+        import gangline, os, time
+        with gangline.join():
+            time.sleep(2)  # for several of the launcher's polls
+            os.rename("{ca}", "{ca}.old")
+            time.sleep(4)
+            os.rename("{ca}.old", "{ca}")
+        """)
+    flags = "--address", secure["address"], "--tls-ca", ca, "--coordinator-timeout", timeout
+    status, output = command("run", "-n", 1, *flags, script, GANGLINE_TOKEN=TOKEN)
+    assert status == bool(ending), output
+    assert not ending or f"{ending} (cannot read tls_ca" in output
+
+
+def test_a_redirect_to_tls_is_named(secure):
+    class Redirect(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(301)
+            self.send_header("Location", secure["address"] + self.path)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Redirect) as proxy, ThreadPoolExecutor() as threads:
+        threads.submit(proxy.handle_request)
+        with pytest.raises(JoinError, match=f"redirects to {secure['address']}; give that"):
+            gangline.join(f"127.0.0.1:{proxy.server_port}", token=TOKEN, size=1)
 
 
 def test_files_from_windows_work(authority, tmp_path):
@@ -302,6 +378,19 @@ def test_the_launcher_the_status_command_and_the_page_take_an_authority(gang, se
     member.hear()
     status, output = command("status", "--json", "--group", "found")
     assert status == 0 and [each["name"] for each in json.loads(output)["groups"]] == ["found"]
+
+
+def test_the_status_command_knows_a_local_jobs_certificate_by_its_host_and_port():
+    with (
+        Coordinator(tls=True) as own,
+        gangline.join(own.address, token=own.token, group="local", size=1),
+    ):
+        url = own.address.removesuffix("#pinned")
+        for address in (url, url.removeprefix("https://")):
+            status, output = command("status", "--json", "--address", address)
+            assert status == 0 and json.loads(output)["groups"][0]["name"] == "local", output
+    status, output = command("status", "--tls-ca", "authority.pem")
+    assert status == 2 and "--tls-ca is for an https:// --address" in output
 
 
 @pytest.mark.parametrize("where", ["embedded", *slow("folder", "first machine")])

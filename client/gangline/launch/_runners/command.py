@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gangline._control.address import Server, folder_of
 from gangline._control.cores import count_cores
 from gangline._control.errors import GanglineError
-from gangline._control.routes import Refused, request
+from gangline._control.routes import Refused, Untrusted, request
 from gangline._control.trace_file import TRACE_VARIABLE, TraceFile
 from gangline.launch._coordinator.embedded import Coordinator
 from gangline.launch._coordinator.slowdowns import SlowdownWatch
@@ -303,6 +303,7 @@ def _poll_coordinator(
 ) -> None:
     """Follows an elastic gang's membership, and ends the job if the coordinator stays silent."""
     answered = pause.clock()  # the coordinator is paused too while a debugger waits for input
+    trusted = False  # after that, a failure of TLS may pass, as when `tls_ca` is being replaced
     while True:
         time.sleep(_POLL_INTERVAL)
         orders, asked = agreement.orders(), pause.clock()
@@ -313,10 +314,10 @@ def _poll_coordinator(
         except OSError as error:
             if folder_of(address):
                 continue  # the launcher's own session there finds the next one, or gives up
-            if isinstance(error, Refused):
+            if isinstance(error, Refused) and not (trusted and isinstance(error, Untrusted)):
                 agreement.give_up(error.describe(address))
             elif asked - answered > timeout:
                 silence = f"has not answered for {timeout:g} s ({error.strerror or error})"
                 agreement.give_up(f"the coordinator at {address} {silence}")
         else:
-            answered = pause.clock()
+            answered, trusted = pause.clock(), True
