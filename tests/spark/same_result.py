@@ -39,6 +39,15 @@ def compute(spark):
     centred = gangline.spark.transform(
         centre, 2, data=data, partition_by="query", schema="id long, rank int, x double"
     )
+    # Spark's optimizer computes on such a table in the driver, where it has no partitions.
+    local = spark.sql(f"select * from values {', '.join(f'({row})' for row in range(12))}")
+    counts = gangline.spark.transform(
+        lambda group, batches: pa.table({"rows": [len(batches.read_all())]}),
+        2,
+        data=local,
+        schema="rows long",
+    )
+    assert sorted(row.rows for row in counts.collect()) in ([6, 6], [4, 8])
     result = {
         "sizes": gangline.spark.run(lambda group: group.size, 2),
         "weights": weights,

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import gangline
@@ -80,12 +81,73 @@ def test_only_the_last_attempts_rows_come_and_no_retry_of_sparks_calls_fn(spark,
         (lambda: [batch(x=[0.5])], "truncated"),
         (lambda: [{"x": [1]}], "must yield a pyarrow.RecordBatch or a pyarrow.Table, not dict"),
         (lambda: None, "it returned NoneType"),
+        (lambda: batch(x=[1]).to_pandas(), "it returned DataFrame"),
     ],
 )
 def test_rows_that_do_not_fit_the_schema_fail_the_attempt(rows, message):
     with pytest.raises(gangline.GroupAborted, match=message) as caught:
         gangline.spark.transform(lambda group: rows(), 1, schema="x long")
     assert (caught.value.rank, caught.value.reason) == (0, "raised")
+
+
+@pytest.mark.parametrize("kind", ["struct", "array", "map"])
+def test_nested_fields_are_matched_by_name_too(kind):
+    import pyarrow as pa
+
+    def transform(value):
+        fields = "struct<a: long, score: double>"
+        column, text = {
+            "struct": ([value], fields),
+            "array": ([[value]], f"array<{fields}>"),
+            "map": (pa.MapArray.from_arrays([0, 1], ["k"], [value]), f"map<string, {fields}>"),
+        }[kind]
+        return gangline.spark.transform(lambda group: batch(x=column), 1, schema=f"x {text}")
+
+    assert "Row(a=1, score=2.5)" in str(transform({"a": 1, "score": 2.5}).collect())
+    with pytest.raises(gangline.GroupAborted, match=r"fields \['a', 'scroe'\] in 'x', but schema"):
+        transform({"a": 1, "scroe": 2.5})
+
+
+def test_varchar_is_refused_by_name():
+    with pytest.raises(ValueError, match="write string"):
+        gangline.spark.transform(print, 1, schema="s varchar(5)")
+
+
+def test_a_job_that_is_cancelled_during_on_output_is_not_rerun(spark, caplog):
+    def idle(group):
+        print(os.getpid())
+        if group.generation == 0:
+            threading.Event().wait()
+        return []
+
+    def cancel(rank, line):
+        if line.isdecimal():
+            spark.sparkContext.cancelAllJobs()
+            wait_until(lambda: not psutil.pid_exists(int(line)))
+            time.sleep(1)  # so that the next check is due
+
+    with pytest.raises(Exception, match="cancelled"):
+        gangline.spark.transform(idle, 1, max_restarts=1, schema="x long", on_output=cancel)
+    assert "restart" not in caplog.text
+
+
+def test_a_long_line_keeps_its_characters():
+    def shout(group):
+        os.write(1, ("€" * 50_000 + "\n").encode())
+        return []
+
+    pieces = []
+    gangline.spark.transform(shout, 1, schema="x long", on_output=lambda _, s: pieces.append(s))
+    assert "".join(pieces) == "€" * 50_000
+
+
+def test_a_task_with_no_rows_has_the_same_time_zone_as_the_others(spark):
+    session = spark.newSession()
+    session.conf.set("spark.sql.session.timeZone", "America/New_York")
+    data = session.range(1).selectExpr("now() as t", "map('k', array(struct(now() as t))) as m")
+    shares = gangline.spark.run(lambda group, batches: batches.read_all(), 2, data=data)
+    assert sorted(map(len, shares)) == [0, 1]
+    assert shares[0].schema == shares[1].schema
 
 
 def test_data_with_no_rows_still_runs_every_task(spark):

@@ -11,6 +11,7 @@ the tasks yield. `join` is for a barrier task of your own.
     _slots       how long to wait for room for the tasks
     _cluster     what differs between a classic session and Spark Connect
     _shares      which rows go to which task
+    _schemas     the Arrow schemas of the rows that go in and out
     _task        what runs in each task
     _join        `join`
 """

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,8 @@ from gangline.launch._runners.attempts import check_min_size, retry
 from gangline.launch._runners.driver import Access, Driver
 from gangline.spark._attempt import Job
 from gangline.spark._cluster import find_cluster
-from gangline.spark._shares import Data, arrow_schema
+from gangline.spark._schemas import arrow_schema
+from gangline.spark._shares import Data
 from gangline.spark._slots import Slots
 from gangline.spark._task import RESULT_TYPE, Work
 
@@ -114,6 +116,8 @@ def _make_job(
 
 
 def _parse_schema(session: SparkSession, schema: StructType | str) -> tuple[StructType, pa.Schema]:
+    if re.search(r"(?i)\b(var)?char(type)?\s*\(", str(schema)):
+        raise ValueError("Spark takes no char or varchar from Python; write string in schema")
     empty = session.createDataFrame([], schema)
     if not empty.columns or len(set(empty.columns)) < len(empty.columns):
         raise ValueError(f"schema needs columns with distinct names, not {empty.columns}")

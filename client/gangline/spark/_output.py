@@ -5,6 +5,7 @@ are carried too. They go to a temporary file, which a thread follows. A pipe wou
 that writes much while it holds the GIL, since that thread could not empty it.
 """
 
+import codecs
 import contextlib
 import logging
 import os
@@ -66,6 +67,8 @@ class _Sender(threading.Thread):
         self._over = threading.Event()
         self._offset = self._count = 0
         self._unfinished = b""  # the start of a line
+        # A long line may be split inside a character.
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._reachable = True
 
     def run(self) -> None:
@@ -89,10 +92,10 @@ class _Sender(threading.Thread):
             lines = (self._unfinished + chunk).splitlines(keepends=True)
             whole = lines[-1].endswith((b"\n", b"\r")) or len(lines[-1]) >= _CHUNK
             self._unfinished = b"" if whole else lines.pop()
-            self._send([line.rstrip(b"\r\n") for line in lines if line != b"\r"])
+            self._send([line for line in lines if line != b"\r"])
 
     def _send(self, lines: list[bytes]) -> None:
-        texts = [line.decode(errors="replace") for line in lines]
+        texts = [self._decoder.decode(line).rstrip("\r\n") for line in lines]
         if texts and self._reachable:
             try:
                 self._topic.post(Lines(self._rank, self._count, texts))

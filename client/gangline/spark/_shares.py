@@ -8,13 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import to_arrow_schema
 
-
-def arrow_schema(frame: DataFrame) -> pa.Schema:
-    if hasattr(type(frame), "toArrow"):  # from Spark 4 on. It follows the session's settings
-        return frame.limit(0).toArrow().schema
-    return to_arrow_schema(frame.schema)
+from gangline.spark._schemas import input_schema
 
 
 class Data:
@@ -22,7 +17,7 @@ class Data:
 
     def __init__(self, frame: DataFrame, partition_by: str | Sequence[str] | None) -> None:
         self.keys = [f"c{index}" for index in _find_columns(frame.columns, partition_by)]
-        self.schema = arrow_schema(frame)
+        self.schema = input_schema(frame)
         # mapInArrow fails on a name with a dot in it. The tasks put the real names back.
         self.frame = frame.toDF(*(f"c{index}" for index in range(len(self.schema))))
 
@@ -34,7 +29,10 @@ class Data:
         cannot contain a coalesce. A shuffle delivers rows in any order, so they are sorted back,
         and a rerun sees the same rows in the same order. `partitions` is their number, if known.
         """
-        rows = self.frame.selectExpr("*", "monotonically_increasing_id() as position")
+        # The sample keeps every row. Without it, the optimizer would compute the columns below in
+        # the driver for a DataFrame that was made there, as if all rows were in partition 0.
+        rows = self.frame.sample(fraction=1.0, seed=0)
+        rows = rows.selectExpr("*", "monotonically_increasing_id() as position")
         if self.keys:
             spread = rows.repartition(tasks, *self.keys)
         elif (_count_partitions(self.frame) if partitions is None else partitions) < tasks:

@@ -16,6 +16,7 @@ from pyspark import TaskContext
 import gangline
 from gangline.launch._runners.task import raised
 from gangline.spark import _gate, _output
+from gangline.spark._schemas import conform
 
 RESULT_TYPE = "rank long, result binary"  # the one row that each task of `run` yields
 
@@ -82,10 +83,10 @@ class Work:
             return
         if isinstance(result, pa.RecordBatch | pa.Table):
             result = [result]
-        if not isinstance(result, Iterable):
+        if not isinstance(result, Iterable) or hasattr(result, "keys"):  # a dict, or pandas' table
             raise TypeError(f"fn must yield Arrow batches, but it returned {type(result).__name__}")
         for rows in result:
-            yield from _conform(rows, self.output_schema)
+            yield from conform(rows, self.output_schema)
 
 
 def _reader(batches: _Batches, schema: pa.Schema) -> pa.RecordBatchReader:
@@ -94,19 +95,6 @@ def _reader(batches: _Batches, schema: pa.Schema) -> pa.RecordBatchReader:
     first = list(itertools.islice(named, 1))
     exact = first[0].schema if first else schema
     return pa.RecordBatchReader.from_batches(exact, itertools.chain(first, named))
-
-
-def _conform(rows: object, schema: pa.Schema) -> list[pa.RecordBatch]:
-    """Orders and casts the columns by name. Spark would take them by position, unchecked."""
-    if not isinstance(rows, pa.RecordBatch | pa.Table):
-        raise TypeError(
-            f"fn must yield a pyarrow.RecordBatch or a pyarrow.Table, not {type(rows).__name__}"
-        )
-    if sorted(rows.schema.names) != sorted(schema.names):
-        raise ValueError(
-            f"fn yielded the columns {rows.schema.names}, but schema has {schema.names}"
-        )
-    return list(pa.table(rows).select(schema.names).cast(schema).to_batches())
 
 
 @contextlib.contextmanager

@@ -18,6 +18,8 @@ from gangline.spark._slots import Slots, Stopwatch
 _POLL = 0.1  # seconds between reads of the tasks' notes
 _CHECK = 1.0  # seconds between checks on the group and on the slots
 _REPLACED = 30.0  # seconds that a copy of a task waits, with that task not in the group
+# Spark gives its reason only once its own retries are spent, and the stage is cancelled before.
+_WHERE_TO_LOOK = "Spark's reason is in the executor's log, and among the failed tasks in its UI."
 
 
 class Watch:
@@ -92,7 +94,9 @@ class Watch:
         checked = time.monotonic()
         while not (self.failure or self.too_few or self._over.wait(_POLL)):
             self._read_notes()
-            if not self.failure and time.monotonic() - checked >= _CHECK:
+            # The user may have cancelled the job while `on_output` ran. That kills its tasks, which
+            # a check would take for a failure.
+            if not (self.failure or self._over.is_set()) and time.monotonic() - checked >= _CHECK:
                 self._check()
                 checked = time.monotonic()
 
@@ -128,6 +132,7 @@ class Watch:
             return  # `_read_notes` decides when the coordinator is lost
         if view.verdict and view.verdict.reason == "died":
             self.failure = view.verdict.error()
+            self.failure.detail = self.failure.detail or _WHERE_TO_LOOK
             return
         # The coordinator cannot see a death before a task's join, or after it has left. Spark's
         # retry shows it, by waiting for longer than the chosen task could need to start or finish.
@@ -135,7 +140,8 @@ class Watch:
         self._copies = {rank: self._copies.get(rank, now) for rank in alone}
         for rank, since in self._copies.items():
             if now - since >= _REPLACED:
-                self._fail(f"Spark lost rank {rank} while it was not in the group", rank=rank)
+                message = f"Spark lost rank {rank} while it was not in the group"
+                self._fail(message, rank=rank, detail=_WHERE_TO_LOOK)
 
     def _fail(
         self, message: str, *, reason: str = "died", rank: int | None = None, detail: str = ""
