@@ -125,6 +125,7 @@ def test_a_stage_whose_slots_go_before_it_starts_does_not_wait_for_ever(cluster,
             job = pool.submit(gangline.spark.run, lambda group, _: group.size, 4, **options)
             held = listener.accept()
         with held:
-            scala.killExecutor(scala.getExecutorIds().head())
+            # The newest, since Spark lists the one that the last test killed for some seconds more.
+            assert scala.killExecutor(max(scala.getExecutorIds().mkString(",").split(","), key=int))
         assert job.result() == [2, 2]
     assert "attempt 0 failed: Spark lost a task" in caplog.text
