@@ -111,6 +111,66 @@ def test_ordered_labels_start_from_the_mean_of_all_rows_or_get_a_warning(gang):
     assert "'regression_l1'" in warning and "shuffle the rows" in warning and not others
 
 
+@pytest.mark.parametrize("objective", ["cross_entropy", "cross_entropy_lambda", "custom"])
+def test_members_that_each_have_one_class_do_as_well_as_training_alone(gang, objective):
+    def squared_error(scores, dataset):
+        return scores - dataset.get_label(), np.ones(len(scores))
+
+    def member(group):
+        import lightgbm
+        from sklearn import datasets
+
+        x, y = datasets.load_breast_cancer(return_X_y=True)
+        params = PARAMS | {"objective": squared_error if objective == "custom" else objective}
+        own = lightgbm.Dataset(x[y == group.rank], y[y == group.rank])
+        alone = lightgbm.train(params, lightgbm.Dataset(x, y), 20)
+        return rmse(gangline.lightgbm.train(group, params, own, 20), x, y) / rmse(alone, x, y)
+
+    assert max(gang(2, member)) <= 1.1
+
+
+def test_what_distributed_lightgbm_gets_wrong_is_turned_off_refused_or_warned_of(gang):
+    def member(group):
+        import lightgbm
+
+        x, y = (part[mine(group, 4000)] for part in flagged_rows())
+
+        def train(valid_sets=None, **params):
+            warnings.clear()
+            dataset = lightgbm.Dataset(x, y)
+            booster = gangline.lightgbm.train(
+                group, PARAMS | params, dataset, 3, valid_sets=valid_sets
+            )
+            return booster.predict(flagged_rows()[0]).tolist(), " ".join(warnings)
+
+        warnings = logged()
+        with pytest.raises(ValueError, match="crashes with interaction_constraints"):
+            train(interaction_constraints=[[0], [1]])
+        with pytest.raises(ValueError, match="valid_sets has no rows"):
+            train([lightgbm.Dataset(x[:0], y[:0])])
+        plain, quantized = train(), train(use_quantized_grad=True)
+        assert plain == (quantized[0], "")
+        forest = train(boosting="rf", bagging_fraction=0.5, bagging_freq=1)
+        return quantized[1], train(tree_learner="voting")[1], forest[1]
+
+    (quantized, voting, forest), others = gang(2, member)
+    assert "turned off" in quantized and "shuffled" in voting and "random forest" in forest
+    assert not any(others)
+
+
+def test_a_file_with_only_a_header_has_no_rows(gang, tmp_path):
+    def member(group):
+        import lightgbm
+
+        x, y = flagged_rows()
+        rows, text = np.column_stack([y, x])[: 4000 * group.rank], tmp_path / f"{group.rank}.csv"
+        np.savetxt(text, rows, delimiter=",", header="y,a,b", comments="", newline="\r\n")
+        dataset, params = lightgbm.Dataset(text, params={"header": True}), {"learning_rate": 0.5}
+        return rmse(gangline.lightgbm.train(group, PARAMS | params, dataset, 10), x, y)
+
+    assert max(gang(2, member)) < 0.01
+
+
 def flagged_rows():
     """A flag is set only in the last 1,000 of 4,000 rows, and decides the label."""
     x = np.random.default_rng(0).normal(size=(4000, 2))

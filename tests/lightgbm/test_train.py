@@ -66,7 +66,6 @@ VARIANTS = [
     {"tree_learner": "voting", "top_k": 2},
     {"tree_learner": "data", "objective": "multiclass", "num_class": 2},
     {"tree_learner": "data", "objective": "l1"},
-    {"tree_learner": "data", "use_quantized_grad": True},
     {"tree_learner": "data", "bagging_fraction": 0.7, "bagging_freq": 1, "feature_fraction": 0.7},
 ]
 

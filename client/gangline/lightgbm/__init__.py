@@ -28,7 +28,7 @@ from gangline.lightgbm._audience import Audience
 from gangline.lightgbm._bins import common_bins
 from gangline.lightgbm._labels import BeforeFirstRound
 from gangline.lightgbm._network import Network
-from gangline.lightgbm._params import param, without
+from gangline.lightgbm._params import distributed
 from gangline.lightgbm._rows import is_empty
 
 __all__ = ["train"]
@@ -44,13 +44,6 @@ _PREDICTIVE_LINES = re.compile(
 # Datasets that `train` has constructed. Their bins are the same on all members.
 _binned_together: "weakref.WeakSet[lightgbm.Dataset]" = weakref.WeakSet()
 
-_NETWORK_PARAMS = (
-    "machines",
-    "machine_list_filename",
-    "num_machines",
-    "tree_learner",
-    "pre_partition",
-)
 _NOT_TRAINING = "rank %d has no rows to train on, so its callbacks and valid_sets are not used"
 
 
@@ -69,11 +62,16 @@ def train(
     `lightgbm.train`. Each metric is the mean over the members, so that early stopping stops them
     together. A member with no rows gets the model too, but runs no callback and no validation.
     """
-    params = _distributed(params, group.size)
+    params = distributed(params, group.rank, group.size)
     if not isinstance(dataset, lightgbm.Dataset):
         raise TypeError(f"dataset must be a lightgbm.Dataset, not {type(dataset).__name__}")
     if group.size > 1:
         _check_bins(dataset)
+    given = options.pop("valid_sets", None) or ()
+    valid_sets = [given] if isinstance(given, lightgbm.Dataset) else list(given)
+    if not all(isinstance(each, lightgbm.Dataset) for each in valid_sets):
+        raise TypeError("valid_sets must be a list of lightgbm.Dataset")
+    options["valid_sets"] = valid_sets or None
 
     def fit(trainers: Group, audience: Audience) -> "lightgbm.Booster":
         settings = params | {"num_machines": trainers.size}
@@ -90,14 +88,21 @@ def train(
         return booster
 
     def work() -> "lightgbm.Booster":
-        ranks = [rank for rank, empty in enumerate(group.exchange(is_empty(dataset))) if not empty]
+        lack_rows = group.exchange(is_empty(dataset, params))
+        ranks = [rank for rank, empty in enumerate(lack_rows) if not empty]
+        lack_validation = [is_empty(each, params) for each in valid_sets]
         if not ranks:
             raise ValueError("no member has any rows to train on")
         audience = Audience(group, ranks)
         if group.rank not in ranks:
-            if callbacks or _has_rows(options.get("valid_sets")):
+            if callbacks or not all(lack_validation):
                 _log.warning(_NOT_TRAINING, group.rank)
             return audience.receive_model(params)
+        if any(lack_validation):
+            raise ValueError(
+                f"one of rank {group.rank}'s valid_sets has no rows, which LightGBM refuses; a "
+                "member that trains needs some in each, and may have the same ones as the others"
+            )
         if len(ranks) == group.size:
             return fit(group, audience)
         with contextlib.closing(group.subgroup(ranks)) as trainers:
@@ -115,23 +120,6 @@ def train(
     return training.result()
 
 
-def _distributed(params: Mapping[str, Any], size: int) -> dict[str, Any]:
-    """Returns `params` with the settings for distributed training, and refuses any that conflict.
-
-    Without `num_machines` and a parallel learner, each member would silently train alone.
-    """
-    if param(params, "machines") or param(params, "machine_list_filename"):
-        raise ValueError("params lists machines, but the group takes their place; leave them out")
-    if int(machines := param(params, "num_machines", size)) != size:
-        raise ValueError(f"num_machines is {machines}, but the group has {size}; leave it out")
-    learner = str(param(params, "tree_learner", "data")).lower()
-    if size > 1 and learner.removesuffix("_parallel") not in ("data", "voting"):
-        raise ValueError(f"tree_learner must be 'data' or 'voting' in a group, not {learner!r}")
-    partitioned = param(params, "pre_partition", True)
-    params = without(params, *_NETWORK_PARAMS)
-    return params | {"num_machines": size, "tree_learner": learner, "pre_partition": partitioned}
-
-
 def _check_bins(dataset: "lightgbm.Dataset") -> None:
     binned_alone = dataset._handle is not None and dataset.reference is None
     if binned_alone and dataset not in _binned_together:
@@ -139,11 +127,6 @@ def _check_bins(dataset: "lightgbm.Dataset") -> None:
             "this Dataset is already constructed, so its bins come from this member's rows alone "
             "and differ from the others'; pass a new Dataset, and let train() construct it"
         )
-
-
-def _has_rows(valid_sets: Any) -> bool:
-    sets = [valid_sets] if isinstance(valid_sets, lightgbm.Dataset) else valid_sets or ()
-    return not all(map(is_empty, sets))
 
 
 def _check_same_model(trainers: Group, booster: "lightgbm.Booster", ranks: list[int]) -> None:

@@ -41,6 +41,8 @@ def common_bins(
     group: Group, dataset: "lightgbm.Dataset", params: dict[str, Any]
 ) -> Iterator[None]:
     """Makes `dataset` use bins from all members' rows, if it is constructed within the block."""
+    if callable(param(params, "objective")):  # as `lightgbm.train` does, before a Dataset sees it
+        params = without(params, "objective") | {"objective": "none"}
     if dataset.reference is None:
         dataset._update_params(params)  # which drops any bins that were made with other params
     source = dataset  # the end of its chain of references, whose own params decide the bins

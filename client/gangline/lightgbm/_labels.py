@@ -1,32 +1,46 @@
 """Deals with the two things that LightGBM computes on each member alone, and then averages.
 
-One is the score that boosting starts from, which for most regression objectives is the labels' mean
-or its logarithm. The members' unweighted mean of that is far off if ordered rows are shared
-unevenly, so it is replaced with the value for all the rows.
+One is the score that boosting starts from, which for many objectives is a function of the labels'
+mean. The members' unweighted mean of that is far off if the rows are ordered, so it is replaced
+with the value for all the rows.
 
 The other is the leaf values of the objectives that need a percentile. They cannot be reached from
-outside, so the user gets a warning if the members' labels differ.
+outside, and nor can a random forest's first score, which is computed before any callback. So there
+the user gets a warning if the members' labels differ.
 """
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gangline.lightgbm._network import Network
-from gangline.lightgbm._params import is_set
+from gangline.lightgbm._params import is_set, param
 
 _log = logging.getLogger("gangline.lightgbm")
 
-# By LightGBM's main name for each objective.
-_START_AT_MEAN = ("regression", "huber", "fair")
-_START_AT_LOGARITHM = ("poisson", "gamma", "tweedie")
+_EPSILON = float(np.float32(1e-15))  # LightGBM's
+
+
+def _logit(mean: Any) -> Any:
+    chance = mean.clip(_EPSILON, 1 - _EPSILON)
+    return np.log(chance / (1 - chance))
+
+
+# The first score for a mean label, by LightGBM's main name for each objective.
+_START: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("regression", "huber", "fair"), lambda mean: mean),
+    **dict.fromkeys(("poisson", "gamma", "tweedie"), np.log),
+    "cross_entropy": _logit,
+    "cross_entropy_lambda": lambda mean: np.log(np.expm1(mean)),
+}
 _PERCENTILES = ("regression_l1", "quantile", "mape")
 
 _UNLIKE = (
     "the members' labels differ in distribution, and for the objective %r LightGBM averages each "
-    "member's own percentile, so the model will be worse than one trained alone; shuffle the rows"
+    "member's own %s, so the model will be worse than one trained alone; shuffle the rows"
 )
 
 
@@ -55,15 +69,17 @@ class BeforeFirstRound:
         with np.errstate(all="ignore"):  # a member's weights may all be 0
             mine = [weights.sum(), weights @ labels, len(labels), labels.mean(), labels.var()]
             totals, sums, *spread = group.all_gather(np.array([mine])).T
-            starts = np.append(sums / totals, sums.sum() / totals.sum())
-            if objective in _START_AT_LOGARITHM:
-                starts = np.log(starts)
+            means = np.append(sums / totals, sums.sum() / totals.sum())
+            starts = _START[objective](means) if objective in _START else None
+        averaged = "percentile" if objective in _PERCENTILES else None
         averages = is_set(env.params, "boost_from_average", True)
-        if objective in _START_AT_MEAN + _START_AT_LOGARITHM:
-            if averages and dataset.get_init_score() is None:
+        if starts is not None and averages and dataset.get_init_score() is None:
+            if str(param(env.params, "boosting")).lower() in ("rf", "random_forest"):
+                averaged = "first score in a random forest"
+            else:
                 self._network.replace_next(starts[:-1], starts[-1])
-        elif objective in _PERCENTILES and group.rank == 0 and _unlike(*spread):
-            _log.warning(_UNLIKE, objective)
+        if averaged and group.rank == 0 and _unlike(*spread):
+            _log.warning(_UNLIKE, objective, averaged)
 
 
 def _unlike(counts: Any, means: Any, variances: Any) -> bool:

@@ -1,6 +1,8 @@
 """Counts and picks the rows of each kind of data that a `lightgbm.Dataset` can hold."""
 
+import itertools
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,22 @@ import scipy.sparse
 from lightgbm.basic import _data_from_pandas
 from lightgbm.compat import pd_DataFrame
 
+from gangline.lightgbm._params import is_set
+
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 
-def is_empty(dataset: "lightgbm.Dataset") -> bool:
+def is_empty(dataset: "lightgbm.Dataset", params: Mapping[str, Any]) -> bool:
     """Whether a Dataset is known to have no rows."""
     if dataset.used_indices is not None:
         return len(dataset.used_indices) == 0
     data = dataset.data
     if isinstance(data, str | Path):
-        return os.path.isfile(data) and os.path.getsize(data) == 0
+        if not os.path.isfile(data):
+            return False
+        headers = int(is_set({**(dataset.params or {}), **params}, "header"))
+        with open(data, "rb") as lines:
+            return not any(line.strip() for line in itertools.islice(lines, headers, None))
     return getattr(data, "shape", ())[:1] == (0,) or count_rows(data) == 0
 
 
