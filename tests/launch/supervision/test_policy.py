@@ -87,6 +87,20 @@ def test_losing_every_holder_restarts_the_whole_gang_and_says_so():
     assert "no process that held the state is left; restarting the whole" in scene.outcome()[1]
 
 
+@pytest.mark.parametrize("min_size", [1, 3, 4])
+@pytest.mark.parametrize("restarts", [1, 2, 3, 4])
+def test_members_that_die_together_cost_one_restart(restarts, min_size):
+    policy = Policy(job_of_gang(role(max_restarts=restarts), [(4, 0)], min_size))
+    policy.begin("job")
+    for label in list(policy.orders().starts):
+        policy.handle(Exited(label, -9))
+    for label in list(policy.orders().stops):
+        policy.handle(Exited(label, -15, stopped=True))
+    assert [start.attempt for start in policy.orders().starts.values()] == [1] * 4
+    assert list(policy.state.restarts.values()) == [1]
+    assert policy.state.failures[-1].state_lost
+
+
 def test_spares_alone_do_not_carry_a_job_on():
     scene = gang(1, min_size=1, spares=1)
     assert scene.exit("0", -9) == ["stop spare-0"]

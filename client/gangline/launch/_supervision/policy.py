@@ -12,8 +12,11 @@ decides:
     elastic, and the gang's work had finished          the job fails
     elastic, a holder lives, restarts left             replace that process alone
     elastic, a holder lives, `min_size` are running    carry on without it
-    restarts left                                      stop the gang, then start all of it again
+    restarts left, or given back as below              stop the gang, then start all of it again
     otherwise                                          the job fails
+
+A restart that was spent on a replacement is given back if the gang restarts before that process has
+become a member. Tasks that die together are reported one by one, and so cost one restart in all.
 
 The coordinator says which members finished the work. The order in which exits reach the launcher
 cannot, since a process may take longer to exit than the others take to finish without it.
@@ -217,14 +220,15 @@ class Policy:
                 return "replace"
             if len(gang.running) >= (self._described.min_size or 0):
                 return "carry on"
-        return "restart" if self._may_restart(role) else "fail"
+        return "restart" if gang.unproven or self._may_restart(role) else "fail"
 
     def _failed(self, gang: Gang, task: TaskSpec, event: Exited, departure: str = "") -> None:
         culprit, restarts = self._culprit(task, event), self.state.restarts
-        if not gang.holders:  # refund the restarts spent on replacements that never got the state
+        response = self._respond(gang, culprit.role, event)
+        if response == "restart":
             restarts[culprit.role] -= len(gang.unproven)
             gang.unproven.clear()
-        response = self._respond(gang, culprit.role, event)
+            gang.holders.clear()
         if response == "replace":
             delay = self._count_restart(culprit.role, event.ran)
             gang.unproven.add(self._order(gang, Start(task, gang.attempt, delay, replacement=True)))
