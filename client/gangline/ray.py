@@ -68,7 +68,7 @@ def run(
                 elif cause := frozen():
                     yield Outcome(cause.rank, cause)
 
-    return run_attempts(
+    results = run_attempts(
         start,
         max_restarts=max_restarts,
         host=job.host,
@@ -77,6 +77,7 @@ def run(
         tls=tls,
         tls_ca=tls_ca,
     )
+    return list(map(pickle.loads, results))
 
 
 def run_elastic(
@@ -188,8 +189,11 @@ def _slots(node: dict[str, float], bundle: dict[str, float]) -> int:
 
 
 class _Replacement(NamedTuple):
-    """Ray may take a minute to give up on a silent node, and until then it sends a replacement to
-    the bundle there. One that is lost with that node before it has run is no further failure."""
+    """An actor that takes the bundle of a lost one.
+
+    Ray may take a minute to give up on a silent node, and until then the bundle stays there. A
+    replacement that is lost with that node before it has run is no further failure.
+    """
 
     variables: dict[str, str]
     node: str  # where its bundle was when it was asked for
@@ -199,7 +203,7 @@ class _Replacement(NamedTuple):
         try:
             ray.get(self.started)
         except ray.exceptions.RayError:
-            return not any(node["Alive"] for node in ray.nodes() if node["NodeID"] == self.node)
+            return any(node["NodeID"] == self.node and not node["Alive"] for node in ray.nodes())
         return False
 
 
@@ -291,6 +295,9 @@ def _devices() -> dict[str, list[str]]:
     return {kind.lower(): names for kind, names in given.items() if names}
 
 
-def _call(work: bytes, *first: Group) -> Any:
+def _call(work: bytes, *first: Group) -> bytes:
     fn, args = pickle.loads(work)
-    return fn(*first, *args)
+    # Ray's own cloudpickle knows which classes came from the driver's script. Any other copy of it
+    # would send back new classes of the same names.
+    pickled: bytes = ray.cloudpickle.dumps(fn(*first, *args))
+    return pickled

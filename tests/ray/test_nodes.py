@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,14 @@ def nodes():
             cluster.stop()
 
 
+def first_note(folder, job):
+    """Waits for a task to make a file in `folder`, and returns its name."""
+    while not (names := os.listdir(folder)):
+        assert not job.done(), job.result()
+        time.sleep(0.05)
+    return names[0]
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "silent"])
 @pytest.mark.parametrize("elastic", [False, True], ids=["run", "run_elastic"])
 def test_a_lost_node_costs_one_restart(nodes, tmp_path, elastic, fault):
@@ -99,11 +108,24 @@ def test_a_lost_node_costs_one_restart(nodes, tmp_path, elastic, fault):
     run, task = (gangline.ray.run_elastic, main) if elastic else (gangline.ray.run, train)
     with ThreadPoolExecutor() as pool:
         job = pool.submit(run, task, 2, max_restarts=1)
-        while not (notes := os.listdir(tmp_path)):
-            assert not job.done(), job.result()
-            time.sleep(0.05)
-        victim, survivor = notes[0].split(".")
+        victim, survivor = first_note(tmp_path, job).split(".")
         nodes.signal(victim, fault)
         results = job.result()
     assert [(generation, total) for generation, total, _ in results] == [(1, 3)] * 2
     assert (results[0][2] == int(survivor)) == elastic
+
+
+def test_a_cluster_that_has_become_too_small_says_what_was_lost(nodes, tmp_path):
+    from examples.local_ray import ray
+
+    def idle(group):
+        group.barrier()
+        if group.rank == 1:
+            (tmp_path / ray.get_runtime_context().get_node_id()).touch()
+        threading.Event().wait()
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(gangline.ray.run, idle, 3, max_restarts=1, slot_timeout=1)
+        nodes.signal(first_note(tmp_path, job), signal.SIGKILL)
+        with pytest.raises(ValueError, match=r"room for 2(?s:.*)attempt 0 failed: .*rank 1"):
+            job.result()

@@ -1,4 +1,5 @@
 import contextlib
+import enum
 import logging
 import os
 import signal
@@ -37,6 +38,14 @@ def test_results_come_in_rank_order_and_array_arguments_are_writable(ray):
 
     results = gangline.ray.run(add, 3, (np.ones(100_000),), resources={"disk": 0.3})
     assert results == [(0, {}, 6), (1, {}, 6), (2, {}, 6)]
+
+
+def test_results_have_the_drivers_own_classes(ray):
+    class Answer(enum.Enum):
+        YES = 1
+
+    assert gangline.ray.run(lambda group: Answer.YES, 1) == [Answer.YES]
+    assert gangline.ray.run_elastic(lambda: Answer.YES, 1) == [Answer.YES]
 
 
 def test_one_switch_encrypts_a_job(ray):
@@ -241,7 +250,7 @@ def test_when_every_actor_is_lost_the_rerun_resumes_from_the_checkpoint(ray, tmp
         state = gangline.elastic.State(step=0)
         return gangline.elastic.run(train, state, checkpoint=tmp_path, checkpoint_every=0)
 
-    assert gangline.ray.run_elastic(main, 2, max_restarts=1) == [(1, 1)] * 2
+    assert gangline.ray.run_elastic(main, 3, max_restarts=1) == [(1, 1)] * 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Spark with a local master: errors, shares of the data, `join` and the examples."""
 
 import contextlib
+import enum
 import logging
 import os
 import re
@@ -48,6 +49,13 @@ def test_the_first_traceback_reaches_the_driver_and_idle_tasks_are_stopped():
     error = caught.value
     assert (error.rank, error.reason, error.generation) == (2, "raised", 1)
     assert "in load_shard" in error.detail and "no shard in attempt 1" in error.detail
+
+
+def test_results_have_the_drivers_own_classes():
+    class Answer(enum.Enum):
+        YES = 1
+
+    assert gangline.spark.run(lambda group: Answer.YES, 1) == [Answer.YES]
 
 
 def test_a_killed_task_is_named():

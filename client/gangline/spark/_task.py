@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import cloudpickle
 import pyarrow as pa
-from pyspark import TaskContext
+from pyspark import TaskContext, cloudpickle
 
 import gangline
 from gangline.launch._runners.task import raised
@@ -79,6 +78,8 @@ class Work:
         data = [] if self.input_schema is None else [_reader(batches, self.input_schema)]
         result = self.fn(group, *data, *self.args)
         if self.output_schema is None:
+            # Spark's own cloudpickle knows which classes came from the driver's script. Any other
+            # copy of it would send back new classes of the same names.
             yield pa.record_batch({"rank": [group.rank], "result": [cloudpickle.dumps(result)]})
             return
         if isinstance(result, pa.RecordBatch | pa.Table):

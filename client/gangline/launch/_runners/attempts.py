@@ -16,7 +16,7 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-from gangline._control.errors import GanglineError, GroupAborted
+from gangline._control.errors import GroupAborted
 from gangline.launch._job.model import Role, job_of_gang
 from gangline.launch._runners.driver import Access, Attempt, Driver
 from gangline.launch._runners.task import Outcome
@@ -106,7 +106,7 @@ def retry(run: Callable[[Attempt], _T | GroupAborted], driver: Driver, max_resta
                 raise ended
             earlier.append(f"attempt {order.attempt} failed: {str(ended).splitlines()[0]}")
             _log.warning("%s; restart %d of %d", earlier[-1], order.attempt + 1, max_restarts)
-    except GanglineError as error:
+    except Exception as error:
         for line in earlier:
             error.add_note(line)
         raise

@@ -11,9 +11,9 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol
 
-from gangline._control.errors import GanglineError, GroupAborted, GroupFinished
+from gangline._control.errors import GroupAborted, GroupFinished
 from gangline.launch._coordinator.group_view import LABEL_VARIABLE, GroupView, follow_job
 from gangline.launch._job.environment import LATE_VARIABLE, inherited_liveness
 from gangline.launch._job.model import Role, job_of_gang
@@ -49,13 +49,14 @@ class Slots(Protocol):
         """Returns the outcomes of tasks that have ended. The `rank` of each is its slot."""
 
 
-def run_elastic_task(call: Callable[[], Any], slot: int, variables: Mapping[str, str]) -> Outcome:
-    """The body of a task. One that the job finished without has neither a result nor an error."""
-    import cloudpickle
+def run_elastic_task(call: Callable[[], bytes], slot: int, variables: Mapping[str, str]) -> Outcome:
+    """The body of a task, whose `call` returns its pickled result.
 
+    A task that the job finished without has neither a result nor an error.
+    """
     os.environ.update(variables)
     try:
-        return Outcome(slot, pickled_result=cloudpickle.dumps(call()))
+        return Outcome(slot, pickled_result=call())
     except GroupFinished:
         return Outcome(slot)
     except GroupAborted as error:
@@ -90,7 +91,7 @@ def run_elastic_job(
             if ended:
                 driver.report_failure(attempt, ended)
                 raise ended
-    except GanglineError as error:
+    except Exception as error:
         for line in survived:
             error.add_note(line)
         raise
