@@ -136,7 +136,7 @@ def _targets(address: str | None, token_file: Path | None, tls_ca: Path | None) 
         yield from found.values()
     if known and known.token and not token_file:
         token = known.token  # GANGLINE_TOKEN may have been left in this shell for another job
-    if address or same or not tls:  # the default address would be sent the token in the clear
+    if address or same or not tls:  # under TLS, the token must not go to the plain default address
         yield Target(named, token)
 
 

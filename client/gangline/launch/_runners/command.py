@@ -303,7 +303,8 @@ def _poll_coordinator(
 ) -> None:
     """Follows an elastic gang's membership, and ends the job if the coordinator stays silent."""
     answered = pause.clock()  # the coordinator is paused too while a debugger waits for input
-    trusted = False  # after that, a failure of TLS may pass, as when `tls_ca` is being replaced
+    # Once TLS has worked, its failure counts as silence, since it may be brief, as in a renewal.
+    trusted = False
     while True:
         time.sleep(_POLL_INTERVAL)
         orders, asked = agreement.orders(), pause.clock()
