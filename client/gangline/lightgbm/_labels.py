@@ -21,7 +21,7 @@ from gangline.lightgbm._params import is_set, param
 
 _log = logging.getLogger("gangline.lightgbm")
 
-_EPSILON = float(np.float32(1e-15))  # LightGBM's
+_EPSILON = float(np.float32(1e-15))  # LightGBM keeps a chance this far from 0 and from 1
 
 
 def _logit(mean: Any) -> Any:
@@ -71,15 +71,15 @@ class BeforeFirstRound:
             totals, sums, *spread = group.all_gather(np.array([mine])).T
             means = np.append(sums / totals, sums.sum() / totals.sum())
             starts = _START[objective](means) if objective in _START else None
-        averaged = "percentile" if objective in _PERCENTILES else None
+        inexact = "percentile" if objective in _PERCENTILES else None
         averages = is_set(env.params, "boost_from_average", True)
         if starts is not None and averages and dataset.get_init_score() is None:
             if str(param(env.params, "boosting")).lower() in ("rf", "random_forest"):
-                averaged = "first score in a random forest"
+                inexact = "first score in a random forest"
             else:
                 self._network.replace_next(starts[:-1], starts[-1])
-        if averaged and group.rank == 0 and _unlike(*spread):
-            _log.warning(_UNLIKE, objective, averaged)
+        if inexact and group.rank == 0 and _unlike(*spread):
+            _log.warning(_UNLIKE, objective, inexact)
 
 
 def _unlike(counts: Any, means: Any, variances: Any) -> bool:

@@ -50,12 +50,13 @@ def distributed(params: Mapping[str, Any], rank: int, size: int) -> dict[str, An
         raise ValueError(f"tree_learner must be 'data' or 'voting' in a group, not {learner!r}")
     if size > 1 and param(params, "interaction_constraints"):
         raise ValueError("distributed LightGBM crashes with interaction_constraints; leave it out")
-    warnings = [_VOTING] if size > 1 and learner.startswith("voting") else []
-    if size > 1 and is_set(params, "use_quantized_grad"):  # which only saves time
+    if size > 1 and rank == 0 and learner.startswith("voting"):
+        _log.warning(_VOTING)
+    if size > 1 and is_set(params, "use_quantized_grad"):
+        # It only makes training faster, so the job can do without it and need not be refused.
         params = without(params, "use_quantized_grad") | {"use_quantized_grad": False}
-        warnings.append(_QUANTIZED)
-    for warning in warnings if rank == 0 else ():
-        _log.warning(warning)
+        if rank == 0:
+            _log.warning(_QUANTIZED)
     partitioned = param(params, "pre_partition", True)
     params = without(params, *_NETWORK_PARAMS)
     return params | {"num_machines": size, "tree_learner": learner, "pre_partition": partitioned}

@@ -84,7 +84,8 @@ class Work:
             return
         if isinstance(result, pa.RecordBatch | pa.Table):
             result = [result]
-        if not isinstance(result, Iterable) or hasattr(result, "keys"):  # a dict, or pandas' table
+        # A dict or a pandas DataFrame is iterable too, but would give only its column names.
+        if not isinstance(result, Iterable) or hasattr(result, "keys"):
             raise TypeError(f"fn must yield Arrow batches, but it returned {type(result).__name__}")
         for rows in result:
             yield from conform(rows, self.output_schema)

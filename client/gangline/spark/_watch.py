@@ -18,7 +18,7 @@ from gangline.spark._slots import Slots, Stopwatch
 _POLL = 0.1  # seconds between reads of the tasks' notes
 _CHECK = 1.0  # seconds between checks on the group and on the slots
 _REPLACED = 30.0  # seconds that a copy of a task waits, with that task not in the group
-# Spark gives its reason only once its own retries are spent, and the stage is cancelled before.
+# Spark reports why a task was lost only after its own retries, and we cancel the stage before that.
 _WHERE_TO_LOOK = "Spark's reason is in the executor's log, and among the failed tasks in its UI."
 
 

@@ -57,7 +57,8 @@ def _client_context(authorities: str | None, _version: object) -> ssl.SSLContext
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authorities:
         context.load_verify_locations(authorities)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # it may be an intermediate one
+        # Without this flag, OpenSSL would trust only a root, and no intermediate authority.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     else:
         context.load_default_certs()
     return context

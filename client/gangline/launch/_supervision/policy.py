@@ -16,7 +16,7 @@ decides:
     otherwise                                          the job fails
 
 A restart that was spent on a replacement is given back if the gang restarts before that process has
-become a member. Tasks that die together are reported one by one, and so cost one restart in all.
+become a member. So the death of all members costs one restart, though their exits come one by one.
 
 The coordinator says which members finished the work. The order in which exits reach the launcher
 cannot, since a process may take longer to exit than the others take to finish without it.
